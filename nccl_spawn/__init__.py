@@ -1,0 +1,33 @@
+"""Launch multi-process PyTorch jobs that stop when told to and leave nothing behind."""
+
+# Every rank and guardian imports this file, so it imports nothing until a name is used.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._rank.api import aborted, should_stop, shutdown
+    from ._shared.errors import LeakError
+    from ._supervisor.api import run, start
+del TYPE_CHECKING
+
+__all__ = ["LeakError", "aborted", "run", "should_stop", "shutdown", "start"]
+
+_HOMES = {
+    "LeakError": "_shared.errors",
+    "aborted": "_rank.api",
+    "run": "_supervisor.api",
+    "should_stop": "_rank.api",
+    "shutdown": "_rank.api",
+    "start": "_supervisor.api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
+
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

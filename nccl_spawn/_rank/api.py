@@ -1,0 +1,45 @@
+"""The functions that a rank can call."""
+
+import time
+
+from .._shared import settings
+from .._shared.board import NO_STOP, PENDING
+from .._shared.messages import Cooperates
+from . import communicators, state, teardown
+
+
+def should_stop() -> bool:
+    """Whether the job is stopping. It turns true at the same call on every rank.
+
+    Call it once per step on every rank. From its first call, a stop signal no longer raises in
+    this rank, so that the ranks can leave the loop together and still use collectives to save.
+    Outside nccl_spawn it returns False.
+    """
+    rank = state.current
+    if rank is None:
+        return False
+    if not rank.cooperates:
+        rank.cooperates = True
+        rank.send(Cooperates())
+    call, stop_at = rank.board.count_call(rank.spec.local_rank)
+    while stop_at == PENDING and not rank.orphaned:
+        time.sleep(0.001)
+        stop_at = rank.board.stop_at
+    if stop_at in (NO_STOP, PENDING):
+        return rank.orphaned
+    return call >= stop_at
+
+
+def aborted() -> bool:
+    """Whether this rank's communicators were aborted. If so, do not trust or save its tensors."""
+    return communicators.aborted
+
+
+def shutdown() -> None:
+    """End every process group of this process, whoever still holds a reference to one.
+
+    It returns within `shutdown_timeout`, is safe to call twice or with no group, and works under
+    any launcher. Ranks of nccl_spawn do the same by themselves when they end.
+    """
+    rank = state.current
+    teardown.shutdown((rank.spec if rank else settings.resolve()).shutdown_timeout)

@@ -1,0 +1,185 @@
+"""Lists, drains and aborts torch's communicators. Every use of a private name for that is here.
+
+Nothing in this file imports torch: the user's script decides when that happens.
+"""
+
+import gc
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from .._shared.messages import Counts
+from .._shared.signals import background
+
+C10D = "torch.distributed.distributed_c10d"
+
+aborted = False
+_aborted_backends: list[Any] = []
+_abort_threads: list[threading.Thread] = []
+_abort_lock = threading.RLock()
+_synchronizer: threading.Thread | None = None
+
+
+def forget() -> None:
+    """Start afresh in a forked child, which has none of these threads."""
+    global aborted, _abort_lock, _synchronizer
+    aborted, _abort_lock, _synchronizer = False, threading.RLock(), None
+    _abort_threads.clear()
+
+
+def torch_version() -> tuple[int, ...]:
+    return tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
+
+
+def groups() -> list[Any]:
+    world = getattr(sys.modules.get(C10D), "_world", None)
+    return list(getattr(world, "pg_map", ()))
+
+
+def forgotten_groups() -> list[Any]:
+    """Groups that an old torch's destroy dropped without ending, and that someone still holds."""
+    if C10D not in sys.modules or torch_version() >= (2, 4):
+        return []
+    # The collector does not track them, so look at what the tracked objects refer to.
+    held = gc.get_referents(*gc.get_objects())
+    for frame in sys._current_frames().values():
+        while frame:
+            held += frame.f_locals.values()
+            frame = frame.f_back  # type: ignore[assignment]
+    base = sys.modules[C10D].ProcessGroup
+    return list({id(each): each for each in held if issubclass(type(each), base)}.values())
+
+
+def backends(of: Iterable[Any]) -> list[Any]:
+    found: dict[int, Any] = {}
+    for group in of:
+        own = []
+        with suppress(AttributeError, RuntimeError):
+            own = [group._get_backend(device) for device in group._device_types]
+        for backend in own or [group]:  # a group written in Python is its own backend
+            # TORCH_DISTRIBUTED_DEBUG=DETAIL adds a wrapper whose abort may do nothing.
+            backend = getattr(backend, "wrapped_pg", backend)
+            found[id(backend)] = backend
+    return list(found.values())
+
+
+def kind(backend: Any) -> str:
+    name = type(backend).__name__.lower()
+    return next((each for each in ("nccl", "gloo", "mpi") if f"group{each}" in name), "other")
+
+
+def has_nccl(of: Iterable[Any]) -> bool:
+    return "nccl" in map(kind, backends(of))
+
+
+def counts() -> Counts:
+    found = {}
+    for group in groups():
+        with suppress(AttributeError, KeyError, RuntimeError):  # it may be destroyed meanwhile
+            world = sys.modules[C10D]._world
+            ranks = list(world.pg_group_ranks[group])
+            name = f"{world.pg_names[group]}:{zlib.crc32(repr(ranks).encode()):x}"
+            for backend in backends([group]):
+                if len(ranks) > 1 and kind(backend) in ("nccl", "gloo"):
+                    found[f"{kind(backend)}:{name}"] = backend._get_sequence_number_for_group()
+    return found
+
+
+def gpu_busy(patience: float) -> bool:
+    """Whether queued GPU work is still unfinished after `patience` seconds."""
+    global _synchronizer
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not cuda.is_initialized():
+        return False
+    thread = _synchronizer
+    if thread is None or not thread.is_alive():
+        thread = _synchronizer = background("drain", partial(_synchronize, cuda))
+    thread.join(patience)
+    return thread.is_alive()
+
+
+def _synchronize(cuda: Any) -> None:
+    with suppress(RuntimeError):  # after a CUDA error there is nothing to wait for
+        for device in range(cuda.device_count()):
+            if not sys.modules["torch"]._C._cuda_hasPrimaryContext(device):
+                continue
+            if torch_version() >= (2, 2):
+                cuda.synchronize(device)
+            else:  # there, synchronize holds the GIL
+                while not cuda.default_stream(device).query():
+                    time.sleep(0.005)
+
+
+def abortable(of: Iterable[Any]) -> list[Any]:
+    # Gloo's abort does nothing, and MPI's ends the whole job.
+    return [b for b in backends(of) if kind(b) in ("nccl", "other") and not was_aborted(b)]
+
+
+def was_aborted(backend: Any) -> bool:
+    return any(backend is each for each in _aborted_backends)
+
+
+def abort(targets: Iterable[Any]) -> None:
+    """Start the aborts, all at once: one at a time, each can wait for another's stuck kernel."""
+    with _abort_lock:
+        for backend in targets:
+            if not was_aborted(backend):
+                _aborted_backends.append(backend)
+                _abort_threads.append(background("abort", partial(_abort_one, backend)))
+
+
+def _abort_one(backend: Any) -> None:
+    # In this order: from torch 2.6, _shutdown still exists but is the graceful call.
+    for name in ("abort", "_shutdown", "_abort"):
+        if hasattr(backend, name):
+            with suppress(RuntimeError):
+                getattr(backend, name)()
+            return
+
+
+def join_aborts(seconds: float) -> bool:
+    """Return whether all aborts have finished."""
+    deadline = time.monotonic() + seconds
+    with _abort_lock:
+        threads = list(_abort_threads)
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return not any(thread.is_alive() for thread in threads)
+
+
+def join_threads(seconds: float) -> bool:
+    """Return whether none of our threads is inside torch any more."""
+    done = join_aborts(seconds)
+    if _synchronizer is not None:
+        _synchronizer.join(seconds if done else 0)
+        return done and not _synchronizer.is_alive()
+    return done
+
+
+def end_what_destroy_leaves(of: Iterable[Any]) -> None:
+    """End the backends that this torch's destroy_process_group only forgets."""
+    for backend in abortable(of):
+        if kind(backend) == "nccl" and torch_version() < (2, 4):
+            abort([backend])  # these versions have no other way, and their destructor does it too
+        elif kind(backend) == "other" and torch_version() < (2, 7):
+            getattr(backend, "shutdown", int)()
+
+
+@contextmanager
+def without_graceful_shutdown() -> Iterator[None]:
+    """Make destroy only forget the groups: after an abort its shutdown can block for a minute."""
+    c10d = sys.modules[C10D]
+    places = [(c10d.ProcessGroup, "shutdown"), (c10d, "_shutdown_backend")]
+    saved = [(owner, name, vars(owner)[name]) for owner, name in places if name in vars(owner)]
+    for owner, name, _ in saved:
+        setattr(owner, name, lambda group: None)
+    try:
+        yield
+    finally:
+        for owner, name, original in saved:
+            setattr(owner, name, original)

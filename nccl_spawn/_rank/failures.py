@@ -1,0 +1,61 @@
+"""Describes an exception for the supervisor."""
+
+import re
+import time
+from collections.abc import Iterator
+
+from .._shared.frames import is_ours
+from .._shared.messages import Failure
+
+# Older versions of torch, and Gloo in all of them, raise a plain RuntimeError.
+_COMMUNICATION = (
+    r"gloo/transport|Gloo connectFullMesh|Connection (closed|reset) by peer|Socket closed"
+    r"|Broken pipe|NCCL (error|communicator was aborted)|ncclRemoteError"
+)
+_COMMUNICATION_TYPES = {"DistBackendError", "DistNetworkError", "DistStoreError"}
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def is_communication(error: BaseException | None) -> bool:
+    """Whether the first error of the chain came from a backend or a store."""
+    if error is None:
+        return False
+    *_, first = chain(error)
+    if type(first).__name__ in _COMMUNICATION_TYPES:
+        return True
+    return type(first) is RuntimeError and bool(re.search(_COMMUNICATION, str(first)[:2000]))
+
+
+def exit_code(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return (error.code or 0) & 0xFF
+    return 1
+
+
+def is_failure(error: BaseException | None) -> bool:
+    if error is None or isinstance(error, KeyboardInterrupt | GeneratorExit):
+        return False
+    return exit_code(error) != 0
+
+
+def describe(error: BaseException) -> Failure:
+    now = time.monotonic()
+    code = exit_code(error)
+    if isinstance(error, SystemExit):
+        return Failure(now, code, f"exit code {code}", "", is_communication(error.__context__))
+    import traceback
+
+    frames = error.__traceback__
+    while frames and (is_ours(file := frames.tb_frame.f_code.co_filename) or "runpy" in file):
+        frames = frames.tb_next
+    details = traceback.TracebackException(type(error), error, frames)
+    lines = [line for line in details.format_exception_only() if not line.startswith(" ")]
+    summary = lines[0][:300].partition("\n")[0] if lines else type(error).__name__
+    return Failure(now, code, summary, "".join(details.format()), is_communication(error))

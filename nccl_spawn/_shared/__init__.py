@@ -1,0 +1,1 @@
+"""What the supervisor, the ranks and the guardian have in common."""

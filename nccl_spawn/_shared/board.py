@@ -1,0 +1,67 @@
+"""The shared memory through which should_stop() turns true at the same call on every rank.
+
+Word 0 is the decision and each rank has a word that counts its calls. A rank counts and reads the
+decision under a lock. The supervisor marks the decision pending and then reads the counts under
+the same locks, so every call that was told "no stop" is in the counts that it reads.
+"""
+
+import fcntl
+import mmap
+import os
+
+from .channel import anonymous_file
+
+NO_STOP = 0
+PENDING = -1
+_WORD = 8
+
+
+class Board:
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        os.set_inheritable(fd, False)
+        self._map = mmap.mmap(fd, 0)
+        self._words = memoryview(self._map).cast("q")
+
+    @staticmethod
+    def create(nprocs: int) -> "Board":
+        fd = anonymous_file()
+        try:
+            os.ftruncate(fd, _WORD * (1 + nprocs))
+            return Board(fd)
+        except BaseException:
+            os.close(fd)
+            raise
+
+    @property
+    def stop_at(self) -> int:
+        return self._words[0]
+
+    def publish(self, stop_at: int) -> None:
+        self._words[0] = stop_at
+
+    def count_call(self, local_rank: int) -> tuple[int, int]:
+        """Return this call's number and the decision at that moment."""
+        slot = 1 + local_rank
+        try:
+            fcntl.lockf(self.fd, fcntl.LOCK_EX, 1, slot)
+            call = self._words[slot] = self._words[slot] + 1
+            return call, self._words[0]
+        finally:
+            fcntl.lockf(self.fd, fcntl.LOCK_UN, 1, slot)
+
+    def highest_count(self) -> int | None:
+        """None if a rank is in a call: it may be stopped there, so we never wait for it."""
+        try:
+            fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return None
+        try:
+            return max(self._words[1:])
+        finally:
+            fcntl.lockf(self.fd, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        self._words.release()
+        self._map.close()
+        os.close(self.fd)

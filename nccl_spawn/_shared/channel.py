@@ -1,0 +1,116 @@
+"""Carries messages between a rank and its supervisor.
+
+Each message is one packet. So threads and signal handlers need no lock to send, a rank that dies
+never leaves half a message, and Python's one-byte signal wake-ups can share the socket.
+"""
+
+import os
+import pickle
+import select
+import socket
+from collections.abc import Iterator, Sequence
+
+from .messages import Heard
+
+_PACKET = 32 * 1024
+_IN_FILE = b"in file"
+
+
+def anonymous_file() -> int:
+    """A file with no name, so that nothing is left to clean up."""
+    try:
+        return os.memfd_create("nccl_spawn")
+    except (AttributeError, OSError):
+        import tempfile
+
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+
+
+def file_holding(data: bytes | memoryview) -> int:
+    fd = anonymous_file()
+    try:
+        with open(fd, "wb", closefd=False) as file:
+            file.write(data)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def take_contents(fd: int) -> bytes:
+    with open(fd, "rb") as file:
+        file.seek(0)
+        return file.read()
+
+
+class Channel:
+    def __init__(self, fd: int) -> None:
+        self._socket = socket.socket(fileno=fd)
+        self._socket.setblocking(False)
+        self._socket.set_inheritable(False)
+        self.fd = fd
+        self.ended = False
+        self.received_fds: list[int] = []
+
+    @staticmethod
+    def pair() -> "tuple[Channel, int]":
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        return Channel(ours.detach()), theirs.detach()
+
+    def send(self, message: object, *, wait: bool = True, fds: Sequence[int] = ()) -> bool:
+        """Return whether it was sent. Without `wait`, a full socket drops it."""
+        data = pickle.dumps(message, protocol=4)
+        if len(data) <= _PACKET:
+            return self._send(data, fds, wait)
+        file = file_holding(data)
+        try:
+            return self._send(_IN_FILE, [*fds, file], wait)
+        finally:
+            os.close(file)
+
+    def _send(self, data: bytes, fds: Sequence[int], wait: bool) -> bool:
+        while not self.ended:
+            try:
+                if fds:
+                    socket.send_fds(self._socket, [data], fds)
+                else:
+                    self._socket.send(data, socket.MSG_NOSIGNAL)
+                return True
+            except BlockingIOError:
+                if not wait:
+                    break
+                self.wait(0.1, select.POLLOUT)
+            except OSError:
+                break
+        return False
+
+    def wait(self, seconds: float, event: int = select.POLLIN) -> None:
+        poll = select.poll()
+        poll.register(self.fd, event)
+        poll.poll(1000 * seconds)
+
+    def receive(self) -> Iterator[object]:
+        """The messages that have arrived."""
+        while not self.ended:
+            try:
+                data, fds, _, _ = socket.recv_fds(self._socket, _PACKET, 8)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:
+                continue  # the peer left ours unread; its own are still to come
+            except OSError:
+                data, fds = b"", []
+            if data == _IN_FILE:
+                if not fds:  # the kernel drops them when we are out of descriptors
+                    continue
+                data = take_contents(fds.pop())
+            self.received_fds += fds
+            if not data:
+                self.ended = True
+            else:
+                yield Heard(data[0]) if len(data) == 1 else pickle.loads(data)
+
+    def close(self) -> None:
+        self.ended = True
+        self._socket.close()

@@ -1,0 +1,33 @@
+"""Tells the user's stack frames from those of libraries."""
+
+import os
+from collections.abc import Sequence
+
+from .messages import Frame
+
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
+def without_launcher(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """Drop the outer frames that started the rank, and those of our signal handlers."""
+    for index, frame in enumerate(frames):
+        if not (is_ours(frame.file) or _is_standard(frame.file)):
+            return [each for each in frames[index:] if not is_ours(each.file)]
+    return frames[-3:]
+
+
+def where(frames: Sequence[Frame]) -> str:
+    """The innermost line of the user's own code, such as "train.py:88"."""
+    inner = [frame for frame in reversed(frames) if not is_ours(frame.file)]
+    inner = [frame for frame in inner if not _is_standard(frame.file)]
+    own = [frame for frame in inner if "-packages" + os.sep not in frame.file] or inner
+    return f"{os.path.basename(own[0].file)}:{own[0].line}" if own else ""
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith("<frozen") or (file.startswith(_STANDARD) and "-packages" not in file)

@@ -1,0 +1,68 @@
+"""Stands in for the ranks in the supervisor's process group, where the terminal's signals go.
+
+It writes each signal's number and time to its standard input, a socket. On Ctrl-Z the supervisor is
+stopped, so the relay pauses the job itself, and reports SIGSTOP and then SIGCONT.
+"""
+
+import os
+import signal
+import struct
+import sys
+import time
+
+from .process import Lifeline, Process
+from .signals import PASSED, STOPS, background
+from .sweep import is_worker
+from .tree import Marker, Tree
+
+# They arrive blocked, so none is lost or fatal while the interpreter starts.
+TAKEN = (*STOPS, *PASSED, signal.SIGTSTP)
+RECORD = struct.Struct("qd")
+
+
+def main() -> None:
+    pid, born, *marker = map(int, sys.argv[1:])
+    supervisor = Process(pid, born)
+    tree = Tree(Marker(*marker), os.getsid(0))
+
+    def leave_with_supervisor() -> None:
+        lifeline = Lifeline(supervisor, os.pipe()[0])
+        while lifeline.wait():
+            pass
+        os._exit(0)
+
+    background("lifeline", leave_with_supervisor)
+    while True:
+        signum = signal.sigwait(TAKEN)
+        if signum == signal.SIGTSTP:
+            _pause(supervisor, tree)
+        else:
+            _report(signum)
+
+
+def _report(signum: int) -> None:
+    os.write(0, RECORD.pack(signum, time.monotonic()))
+
+
+def _pause(supervisor: Process, tree: Tree) -> None:
+    def stopped() -> bool:
+        now = supervisor.stat()
+        return now is not None and now.state == "T"
+
+    deadline = time.monotonic() + 1
+    while not stopped():
+        if time.monotonic() > deadline:
+            return  # the supervisor handles or ignores Ctrl-Z
+        time.sleep(0.005)
+    _report(signal.SIGSTOP)
+    paused: set[Process] = set()
+    # SIGTSTP would be discarded, as the ranks have no terminal.
+    while stopped() and (running := set(filter(is_worker, tree.members())) - paused):
+        for process in running:
+            process.send(signal.SIGSTOP)
+        paused |= running
+    while stopped():
+        time.sleep(0.05)
+    for process in paused:
+        process.send(signal.SIGCONT)
+    _report(signal.SIGCONT)

@@ -1,0 +1,131 @@
+"""Finds every process of a job.
+
+A job's processes carry a random number as the soft value of a resource limit that Linux does not
+enforce. Unlike an environment variable, it survives `env -i` and setproctitle. Unlike ancestry
+or a process group, it survives a double fork and setsid. Those two only back it up.
+"""
+
+import os
+import resource
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .errors import LaunchError
+from .process import Process, Stat, stat
+
+RLIMIT_LOCKS = 10
+# An argument of each guardian. It avoids our name, so `pkill -f nccl_spawn` spares the shell.
+GUARDS = "guardian-of-job="
+
+
+class Marker(NamedTuple):
+    limit: int
+    value: int
+    span: int = 1  # values from `value` upwards that belong to the same job
+
+    @staticmethod
+    def new(span: int = 1) -> "Marker":
+        for limit in (RLIMIT_LOCKS, resource.RLIMIT_RSS):  # gVisor refuses the first
+            try:
+                current = resource.getrlimit(limit)
+                resource.setrlimit(limit, current)
+            except (OSError, ValueError):
+                continue
+            if current[1] == resource.RLIM_INFINITY:
+                return Marker(limit, 1 << 61 | int.from_bytes(os.urandom(8), "big") >> 3, span)
+        raise LaunchError(
+            "cannot mark the job's processes: the hard limit of `ulimit -x` or of `ulimit -m` "
+            "must be unlimited"
+        )
+
+    @staticmethod
+    def guarded_by(argv: Iterable[str]) -> "Marker | None":
+        for word in argv:
+            parts = word.removeprefix(GUARDS).split(":")
+            if word.startswith(GUARDS) and len(parts) == 3 and all(map(str.isdecimal, parts)):
+                return Marker(*map(int, parts))
+        return None
+
+    def argument(self) -> str:
+        return GUARDS + ":".join(map(str, self))
+
+    def apply(self) -> None:
+        resource.setrlimit(self.limit, (self.value, resource.RLIM_INFINITY))
+
+    def on(self, pid: int) -> bool:
+        try:
+            return 0 <= resource.prlimit(pid, self.limit)[0] - self.value < self.span
+        except OSError:
+            return False
+
+
+def _pids() -> list[int]:
+    me = os.getpid()
+    return [pid for name in os.listdir("/proc") if name.isdigit() and (pid := int(name)) != me][
+        ::-1
+    ]
+
+
+def _session(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None
+
+
+class Tree:
+    """The live processes of one job, and of the jobs started inside it."""
+
+    def __init__(self, marker: Marker, home_session: int) -> None:
+        self._markers = frozenset([marker])  # frozen, as the GPU check scans from its own thread
+        self._home = home_session  # the owner's session, which others share
+        self._known: frozenset[Process] = frozenset()
+
+    def adopt_session(self, leader: int) -> None:
+        """Remember what a rank that has just ended left in its session, marked or not.
+
+        Only now is that id sure to be ours: once the session is empty it can be reused.
+        """
+        try:
+            os.killpg(leader, 0)
+        except ProcessLookupError:
+            return
+        except PermissionError:
+            pass
+        self._known |= {Process.of(pid) for pid in _pids() if _session(pid) == leader}
+
+    def members(self) -> dict[Process, Stat]:
+        """Scan once. Newer processes come first, since they are the likeliest to fork."""
+        while True:
+            found = self._scan()
+            inner = {Marker.guarded_by(process.argv()) for process in found}
+            fresh = {marker for marker in inner if marker} - self._markers
+            if not fresh:
+                return found
+            self._markers |= fresh
+
+    def is_own_session(self, session: int) -> bool:
+        """Whether a member's session was made by the job. No process can join one from outside."""
+        return session not in (self._home, 0)
+
+    def _marked(self, pid: int) -> bool:
+        return any(marker.on(pid) for marker in self._markers)
+
+    def _scan(self) -> dict[Process, Stat]:
+        pids = _pids()
+        found = {known.pid: now for known in self._known if (now := known.stat())}
+        for pid in filter(self._marked, pids):
+            if (now := stat(pid)) and self._marked(pid):  # again, in case the pid was reused
+                found[pid] = now
+        if any(now.alive for now in found.values()):
+            self._add_relatives(found, pids)
+        alive = {Process(pid, now.born): now for pid, now in found.items() if now.alive}
+        return dict(sorted(alive.items(), key=lambda item: -item[0].born))
+
+    def _add_relatives(self, found: dict[int, Stat], pids: list[int]) -> None:
+        sessions = set(filter(self.is_own_session, (now.session for now in found.values())))
+        others = [(pid, now) for pid in pids if pid not in found and (now := stat(pid))]
+        for pid, now in sorted(others, key=lambda item: (item[1].born, item[0])):
+            parent = found.get(now.parent)
+            if now.session in sessions or (parent and parent.born <= now.born):
+                found[pid] = now

@@ -1,0 +1,172 @@
+"""Checks that the memory of each GPU that the job used has come back.
+
+It uses NVML, which makes no CUDA context, and open device files. In a container NVML may hide
+pids or give the host's, so a missing pid proves nothing, and none of its pids is ever signalled.
+"""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from .._shared.signals import background
+from .._shared.sweep import Leftover
+from .._shared.tree import Tree
+from . import wording
+from .outcome import Gpu
+
+DEVICE_FOLDER = "/dev"
+DRIVER_WAIT = 3.0
+_SLACK = 32 << 20  # far less than any CUDA context
+
+
+class _Reading(NamedTuple):
+    uuid: str
+    minor: int
+    used: int
+    pids: frozenset[int]
+
+
+def _open_devices(pids: Iterable[int]) -> dict[int, set[int]]:
+    """The pids that have each GPU's device file open, by minor number."""
+    found: dict[int, set[int]] = {}
+    for pid in pids:
+        with suppress(OSError):
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    target = os.readlink(f"/proc/{pid}/fd/{fd}")
+                    if match := re.fullmatch(re.escape(DEVICE_FOLDER) + r"/nvidia(\d+)", target):
+                        found.setdefault(int(match[1]), set()).add(pid)
+    return found
+
+
+def _has_driver() -> bool:
+    return any(os.path.exists(f"{DEVICE_FOLDER}/{name}") for name in ("nvidiactl", "dxg"))  # or WSL
+
+
+class GpuCheck:
+    """All calls to the driver are on one thread, since a wedged driver blocks them for good."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._thread: threading.Thread | None = None
+        self._wake = threading.Event()
+        self._survivors: set[int] | None = None
+        self._nvml: Any = None
+        self._before: dict[int, _Reading] = {}
+        self._ours: dict[int, set[int]] = {}  # by each GPU that we used: our pids that NVML listed
+        self._opened: set[int] = set()
+        self._verdicts: tuple[Gpu, ...] | None = None
+
+    def start(self) -> None:
+        if _has_driver():
+            with suppress(RuntimeError):
+                self._thread = background("GPU check", self._run)
+
+    def sample_soon(self) -> None:
+        self._wake.set()
+
+    def finish(self, survivors: Iterable[Leftover]) -> tuple[Gpu, ...]:
+        if self._thread is None:
+            return ()
+        self._survivors = {each.pid for each in survivors}
+        self._wake.set()
+        self._thread.join(DRIVER_WAIT + 1)
+        if self._verdicts is None:
+            return tuple(Gpu(n, None, "unknown", "the driver did not answer") for n in self._ours)
+        return self._verdicts
+
+    def _run(self) -> None:
+        if find_spec("pynvml"):
+            import pynvml
+
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                self._nvml = pynvml
+        self._before = self._read()
+        pause = 0.25
+        while self._survivors is None:
+            self._wake.clear()
+            self._sample()
+            if self._survivors is None:
+                self._wake.wait(pause)
+            pause = min(1.5 * pause, 30)
+        deadline = time.monotonic() + DRIVER_WAIT
+        while True:
+            self._verdicts = self._judge(self._survivors)
+            settled = not self._nvml or all(gpu.state == "freed" for gpu in self._verdicts)
+            if settled or time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
+        if self._nvml:
+            with suppress(self._nvml.NVMLError):
+                self._nvml.nvmlShutdown()
+
+    def _read(self) -> dict[int, _Reading]:
+        nvml, readings = self._nvml, {}
+        if nvml is None:
+            return {}
+
+        def ask(question: Any, default: Any, *about: Any) -> Any:
+            try:
+                return question(*about)
+            except nvml.NVMLError:
+                return default
+
+        for number in range(ask(nvml.nvmlDeviceGetCount, 0)):
+            with suppress(nvml.NVMLError):
+                device = nvml.nvmlDeviceGetHandleByIndex(number)
+                users = ask(nvml.nvmlDeviceGetComputeRunningProcesses, [], device)
+                readings[number] = _Reading(
+                    os.fsdecode(nvml.nvmlDeviceGetUUID(device)),
+                    ask(nvml.nvmlDeviceGetMinorNumber, -1, device),
+                    nvml.nvmlDeviceGetMemoryInfo(device).used,
+                    frozenset(user.pid for user in users),
+                )
+        return readings
+
+    def _sample(self) -> None:
+        pids = {process.pid for process in self._tree.members()}
+        self._opened |= _open_devices(pids).keys()
+        for number, now in self._read().items():
+            grew = now.used > self._before.get(number, now).used + _SLACK
+            # CUDA opens the file of every visible GPU, so an open file alone is not use.
+            if now.pids & pids or (grew and now.minor in self._opened):
+                self._ours.setdefault(number, set()).update(now.pids & pids)
+
+    def _judge(self, survivors: set[int]) -> tuple[Gpu, ...]:
+        holders = _open_devices(survivors)
+        if self._nvml is None:
+            advice = "NVML is not available; install nvidia-ml-py to check"
+            return tuple(
+                _held(minor, None, holders[minor])
+                if minor in holders
+                else Gpu(minor, None, "unknown", advice)
+                for minor in sorted(self._opened)
+            )
+        readings = self._read()
+        return tuple(self._judge_one(n, readings.get(n), holders) for n in sorted(self._ours))
+
+    def _judge_one(self, number: int, now: _Reading | None, holders: dict[int, set[int]]) -> Gpu:
+        if now is None:
+            return Gpu(number, None, "unknown", "NVML no longer answers for it")
+        ours = self._ours[number]
+        if held := (now.pids & ours) | holders.get(now.minor, set()):
+            return _held(number, now.uuid, held)
+        before = self._before.get(number)
+        extra = now.used - before.used if before else now.used
+        if extra <= _SLACK:
+            return Gpu(number, now.uuid, "freed", "")
+        more = f"{wording.size(extra)} more is in use than at launch"
+        if ours and now.pids:  # NVML showed our pids and now shows only others
+            return Gpu(number, now.uuid, "freed", f"{more}, by other processes")
+        return Gpu(number, now.uuid, "unknown", f"{more}, and NVML does not say by whom")
+
+
+def _held(number: int, uuid: str | None, pids: Iterable[int]) -> Gpu:
+    holders = tuple(sorted(pids))
+    return Gpu(number, uuid, "held", f"by pid {', '.join(map(str, holders))}", holders)

@@ -1,0 +1,32 @@
+"""Small pieces of text."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    """Such as "rank 1", "ranks 0 and 2" or "ranks 0-5 and 7"."""
+    ordered = sorted(numbers)
+    parts: list[str] = []
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 3 else map(str, run)
+    listed = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+    return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
+
+
+def printable(text: str, limit: int = 300) -> str:
+    """Escape what could move the cursor or forge a line: others choose their command lines."""
+    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
+    return shown + "..." * (len(text) > limit)
+
+
+def clipped(text: str, limit: int = 16_000) -> str:
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+
+
+def size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
