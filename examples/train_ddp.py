@@ -68,11 +68,13 @@ def run_steps(
         loss.backward()
         optimizer.step()
         step += 1
+        if step == first + 1:  # the first step also waits for the loader's workers to start
+            began = time.perf_counter()
         if rank == 0 and (step == 1 or step % 50 == 0):
             print(f"step {step}: loss {loss.item():.3f}", flush=True)
 
     if rank == 0:
-        each = 1000 * (time.perf_counter() - began) / max(1, step - first)
+        each = 1000 * (time.perf_counter() - began) / max(1, step - first - 1)
         print(f"ended after step {step}, at {each:.3f} ms a step", flush=True)
         if options.checkpoint:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}

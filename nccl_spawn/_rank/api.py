@@ -1,11 +1,13 @@
 """The functions that a rank can call."""
 
-import time
+import sys
 
 from .._shared import settings
-from .._shared.board import NO_STOP, PENDING
-from .._shared.messages import Cooperates
-from . import communicators, state, teardown
+from . import state
+
+if sys.platform == "linux":
+    from .._shared.messages import Cooperates
+    from . import communicators, teardown
 
 
 def should_stop() -> bool:
@@ -21,18 +23,12 @@ def should_stop() -> bool:
     if not rank.cooperates:
         rank.cooperates = True
         rank.send(Cooperates())
-    call, stop_at = rank.board.count_call(rank.spec.local_rank)
-    while stop_at == PENDING and not rank.orphaned:
-        time.sleep(0.001)
-        stop_at = rank.board.stop_at
-    if stop_at in (NO_STOP, PENDING):
-        return rank.orphaned
-    return call >= stop_at
+    return rank.board.is_last_call(rank.spec.local_rank, lambda: rank.orphaned)
 
 
 def aborted() -> bool:
     """Whether this rank's communicators were aborted. If so, do not trust or save its tensors."""
-    return communicators.aborted
+    return sys.platform == "linux" and communicators.aborted
 
 
 def shutdown() -> None:
@@ -41,5 +37,8 @@ def shutdown() -> None:
     It returns within `shutdown_timeout`, is safe to call twice or with no group, and works under
     any launcher. Ranks of nccl_spawn do the same by themselves when they end.
     """
-    rank = state.current
-    teardown.shutdown((rank.spec if rank else settings.resolve()).shutdown_timeout)
+    if sys.platform == "linux":
+        rank = state.current
+        teardown.shutdown((rank.spec if rank else settings.resolve()).shutdown_timeout)
+    elif (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+        dist.destroy_process_group()

@@ -3,6 +3,7 @@
 import _signal  # type: ignore[import-not-found]
 import signal
 import sys
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -24,7 +25,7 @@ class _UsersHandler:
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
         if rank := state.current:
-            rank.send(Taken(signum, ours=False))
+            rank.send(Taken(signum, ours=False, at=time.monotonic()))
             if rank.exit_due:
                 deliver(rank)
         self.handler(signum, frame)
@@ -42,6 +43,8 @@ def install(rank: Rank) -> None:
         handler = _get_unwrapped(signum)
         if handler in (signal.SIG_DFL, signal.default_int_handler):
             _replaced[signum] = _set_handler(signum, on_stop_signal)
+        elif handler is on_stop_signal:  # inherited by a fork from another job's rank
+            pass
         elif callable(handler):
             _set_handler(signum, _UsersHandler(handler))
     _report_handlers(rank)
@@ -83,11 +86,15 @@ def _report_handlers(rank: Rank) -> None:
 
 def on_stop_signal(signum: int, frame: FrameType | None) -> None:
     rank = state.current
-    # Called through someone else's handler, act as the handler that we replaced would have:
-    # chains skip SIG_DFL, and call the one that raises KeyboardInterrupt.
-    if rank is None or _get_handler(signum) is not on_stop_signal:
+    chained = _get_handler(signum) is not on_stop_signal
+    # In a forked child, or called through someone else's handler, act as the one that we replaced
+    # would have. Chains skip SIG_DFL, and call the one that raises KeyboardInterrupt.
+    if rank is None or chained:
         if signum == signal.SIGINT:
             raise KeyboardInterrupt
+        if not chained:
+            _set_handler(signum, signal.SIG_DFL)
+            signal.raise_signal(signum)
         return
     if rank.debugging and signum == signal.SIGINT:
         raise KeyboardInterrupt
@@ -132,7 +139,7 @@ def deliver(rank: Rank) -> None:
     if rank.unwinding:
         rank.unwinding = None
         rank.send(Unwinding(None))
-    rank.send(Raised())
+    rank.send(Raised(time.monotonic()))
     raise _remember(rank, KeyboardInterrupt() if keyboard else SystemExit(128 + signum))
 
 

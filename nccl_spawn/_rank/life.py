@@ -6,13 +6,14 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
 
 from .._shared.board import Board
 from .._shared.channel import Channel
-from .._shared.messages import Ended, Holding, Ready, Spec
+from .._shared.messages import Ended, Failure, Holding, Ready, Spec
 from .._shared.signals import DUMP, PASSED, STOPS, background
 from .._shared.titles import set_title
 from . import communicators, failures, hooks, interrupts, sockets, state, teardown
@@ -36,7 +37,12 @@ def begin(spec: Spec, channel: Channel, board_fd: int, dump_fd: int, forked: boo
     interrupts.install(rank)
     hooks.install()
     set_title(f"rank {spec.rank}", spec.command)
-    background("watchdog", Watchdog(rank).run)
+    try:
+        background("watchdog", Watchdog(rank).run)
+    except RuntimeError:
+        problem = "exit code 1: it could not start a thread. Raise `ulimit -u` or the pid limit"
+        rank.send(Ended(Failure(time.monotonic(), 1, problem)))
+        os._exit(1)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (*STOPS, *PASSED))
     return rank
 

@@ -1,13 +1,17 @@
 """What the threads of one rank share."""
 
+from __future__ import annotations
+
 import os
 import sys
 import threading
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from .._shared.board import Board
-from .._shared.channel import Channel
-from .._shared.messages import Counts, Failure, Spec
+if TYPE_CHECKING:  # so that this file imports on every system
+    from .._shared.board import Board
+    from .._shared.channel import Channel
+    from .._shared.messages import Counts, Failure, Spec
 
 
 class Rank:

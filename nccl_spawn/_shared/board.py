@@ -8,6 +8,8 @@ the same locks, so every call that was told "no stop" is in the counts that it r
 import fcntl
 import mmap
 import os
+import time
+from collections.abc import Callable
 
 from .channel import anonymous_file
 
@@ -40,15 +42,19 @@ class Board:
     def publish(self, stop_at: int) -> None:
         self._words[0] = stop_at
 
-    def count_call(self, local_rank: int) -> tuple[int, int]:
-        """Return this call's number and the decision at that moment."""
+    def is_last_call(self, local_rank: int, orphaned: Callable[[], bool]) -> bool:
+        """Count a call of should_stop(), and answer it. With no supervisor, the answer is yes."""
         slot = 1 + local_rank
         try:
             fcntl.lockf(self.fd, fcntl.LOCK_EX, 1, slot)
             call = self._words[slot] = self._words[slot] + 1
-            return call, self._words[0]
+            stop_at = self._words[0]
         finally:
             fcntl.lockf(self.fd, fcntl.LOCK_UN, 1, slot)
+        while stop_at == PENDING and not orphaned():
+            time.sleep(0.001)
+            stop_at = self._words[0]
+        return orphaned() if stop_at in (NO_STOP, PENDING) else call >= stop_at
 
     def highest_count(self) -> int | None:
         """None if a rank is in a call: it may be stopped there, so we never wait for it."""

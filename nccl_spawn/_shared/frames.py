@@ -15,6 +15,7 @@ def is_ours(file: str) -> bool:
 
 def without_launcher(frames: Sequence[Frame]) -> Sequence[Frame]:
     """Drop the outer frames that started the rank, and those of our signal handlers."""
+    frames = _after_entry(frames)
     for index, frame in enumerate(frames):
         if not (is_ours(frame.file) or _is_standard(frame.file)):
             return [each for each in frames[index:] if not is_ours(each.file)]
@@ -23,10 +24,15 @@ def without_launcher(frames: Sequence[Frame]) -> Sequence[Frame]:
 
 def where(frames: Sequence[Frame]) -> str:
     """The innermost line of the user's own code, such as "train.py:88"."""
-    inner = [frame for frame in reversed(frames) if not is_ours(frame.file)]
+    inner = [frame for frame in reversed(_after_entry(frames)) if not is_ours(frame.file)]
     inner = [frame for frame in inner if not _is_standard(frame.file)]
     own = [frame for frame in inner if "-packages" + os.sep not in frame.file] or inner
     return f"{os.path.basename(own[0].file)}:{own[0].line}" if own else ""
+
+
+def _after_entry(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """Every rank's interpreter is started with `python -c`."""
+    return frames[1:] if frames and frames[0].file == "<string>" else frames
 
 
 def _is_standard(file: str) -> bool:

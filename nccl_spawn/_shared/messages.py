@@ -78,10 +78,13 @@ class Taken(NamedTuple):
 
     signum: int
     ours: bool
+    at: float = 0.0
 
 
 class Raised(NamedTuple):
     """Our handler has raised on the main thread."""
+
+    at: float = 0.0
 
 
 class Cooperates(NamedTuple):

@@ -53,6 +53,7 @@ class Attempt(Hooks):
         self._output.start()
         job.wait()
         self._output.close()
+        self._children.reap()  # orphans that the sweep ended
         assert job.outcome is not None
         for index, rank in enumerate(job.outcome.ranks):
             self._output.add_to_log(index, rank.traceback)

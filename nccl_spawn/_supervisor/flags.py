@@ -116,23 +116,20 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:
     """Find the script ourselves: argparse would look at its arguments too, and drop a `--`."""
     flags = [flag for group in _FLAGS.values() for flag in group]
-    valued = [each for name, _, value, _ in flags if value for each in _spellings(name)]
-    shorts = [short for _, short, value, _ in flags if short and value]
+    valued = {f"--{name}" for name, _, value, _ in flags if value}
+    valued |= {short for _, short, value, _ in flags if short and value}
+    names = [flag[0] for flag in flags] + list(_REFUSED)
     own: list[str] = []
     while argv and argv[0].startswith("-"):
-        word = argv.pop(0)
+        word, equals, value = argv.pop(0).partition("=")
         if word == "--":
             break
         # A flag may be shortened, as with torchrun. Its two spellings are not an ambiguity.
-        matches = {each.replace("_", "-") for each in valued if each.startswith(word)}
-        if len(matches) == 1:
-            word = matches.pop()
-        if argv and word.startswith("--") and word in valued:
-            word += "=" + argv.pop(0)  # so that a negative number gets our message
-        elif argv and word in shorts:
-            own.append(word)
-            word = argv.pop(0)
-        own.append(word)
+        matches = [name for name in names if f"--{name}".startswith(word.replace("_", "-"))]
+        word = f"--{matches[0]}" if len(matches) == 1 else word
+        if argv and word in valued and not equals:
+            equals, value = "=", argv.pop(0)  # joined, so that a negative number gets our message
+        own.append(word + equals + value)
     return own, argv
 
 

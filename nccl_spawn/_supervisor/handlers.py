@@ -46,7 +46,7 @@ class Borrowed:
         if usual or signum != signal.SIGTERM:
             self._job.post(Signalled(signum))
         if usual:
-            if signum != SHOW and self.deferred in (None, signal.SIGINT):
+            if self._job.stops_on(signum) and self.deferred in (None, signal.SIGINT):
                 self.deferred = signum
             return
         try:

@@ -96,6 +96,10 @@ class Job:
         with self._wake_lock, suppress(OSError):
             os.write(self._wake_fd, b"x")
 
+    def stops_on(self, signum: int) -> bool:
+        in_debugger = signum == signal.SIGINT and policy.at_debugger(self.state)
+        return signum in signals.STOPS and not in_debugger
+
     def add_cause(self, cause: Cause) -> None:
         self._causes.append(cause)
 
@@ -375,6 +379,8 @@ class Job:
         try:
             self.hooks.on_end(outcome)
         finally:
+            # These make reference cycles, which would keep the caller's arguments alive.
+            self.hooks, self._readers = Hooks(), {}
             with self.changed:
                 self.outcome = outcome
                 self.changed.notify_all()

@@ -43,7 +43,7 @@ class Launcher:
                 signal.signal(signum, self._on_signal)
 
     def _on_signal(self, signum: int, frame: FrameType | None) -> None:
-        if signum in signals.STOPS:
+        if self._job.stops_on(signum) if self._job else signum in signals.STOPS:
             self._signal = self._signal or Cause("signal", time.time(), signum)
         if self._job:
             self._job.post(Tick() if signum == signal.SIGCHLD else Signalled(signum))

@@ -86,6 +86,12 @@ def is_closing(state: State) -> bool:
     return all(rank.teardown or not rank.alive for rank in state.ranks)
 
 
+def at_debugger(state: State) -> list[int]:
+    """The ranks whose debugger has the next Ctrl-C."""
+    ranks = () if state.stop else state.ranks
+    return [index for index, rank in enumerate(ranks) if rank.alive and rank.debugging]
+
+
 def _update(state: State, index: int, rank: Rank) -> State:
     return state._replace(ranks=(*state.ranks[:index], rank, *state.ranks[index + 1 :]))
 
@@ -112,8 +118,11 @@ def _on_signal(state: State, signum: int, source: str, now: float) -> Result:
     if signum in PASSED:
         return state._replace(passing=(*state.passing, (signum, now))), ()
     if signum == SIGINT:
-        debugging = [i for i, rank in enumerate(state.ranks) if rank.alive and rank.debugging]
-        if debugging and not state.stop:
+        if debugging := at_debugger(state):
+            last = state.debugger_interrupt
+            if last and source != last[0] and now - last[1] <= SAME_SIGNAL:
+                return state, ()
+            state = state._replace(debugger_interrupt=(source, now))
             return state, tuple(Send(index, signum) for index in debugging)
         if state.interrupt is None:
             state = state._replace(interrupt=(source, now))

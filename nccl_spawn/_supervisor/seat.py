@@ -62,8 +62,8 @@ class Seat:
                 self._unwinding = failure
             case m.Ended():
                 self.ended = message
-            case m.Raised() | m.Taken(ours=False) if stopping:
-                self._stopped_at = self._stopped_at or time.monotonic()
+            case m.Raised(at) | m.Taken(_, False, at) if stopping:
+                self._stopped_at = self._stopped_at or at
 
     def note_signal(self) -> None:
         """We are sending the stop signal. A rank with no watchdog will not say that it took it."""
@@ -89,6 +89,7 @@ class Seat:
             if fd is not None and fd >= 0:
                 os.close(fd)
         self.dump_fd, self.pidfd = -1, None
+        self.poll = lambda: None
 
     def judge(self, rank: Rank, stop_signal: int | None) -> RankEnd:
         end, blame, failure = self._classify(rank, stop_signal)

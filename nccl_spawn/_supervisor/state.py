@@ -57,6 +57,7 @@ class State(NamedTuple):
     failed_at: float | None = None
     stop: Stop | None = None
     interrupt: tuple[str, float] | None = None  # the source and time of the first Ctrl-C
+    debugger_interrupt: tuple[str, float] | None = None
     impatient: bool = False
     noticed: bool = False
     passing: tuple[tuple[int, float], ...] = ()

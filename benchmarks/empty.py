@@ -1,0 +1,1 @@
+"""A script with no imports."""

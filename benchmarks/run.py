@@ -1,0 +1,26 @@
+"""Prints the tables of docs/performance.md. Run it on an idle machine."""
+
+import argparse
+
+import fault_table
+import overhead
+import speed
+
+PARTS = ["speed", "overhead", "faults"]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--match", default="", help="only rows that match this regular expression")
+parser.add_argument("--no-peers", action="store_true", help="leave them out of the fault table")
+parser.add_argument("--chart", help="draw the ratios into this picture")
+options = parser.parse_args()
+
+if "speed" in options.parts:
+    ratios = speed.main(options.rounds, options.match)
+    if options.chart:
+        speed.chart(ratios, options.chart)
+if "overhead" in options.parts:
+    overhead.main(options.rounds)
+if "faults" in options.parts:
+    fault_table.main(options.match, peers=not options.no_peers)

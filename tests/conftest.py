@@ -1,0 +1,71 @@
+import itertools
+import sys
+import textwrap
+
+import pytest
+
+import simulation
+from harness import CLI, Job, command
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Start any command as a job. Whatever a failing test leaves of it is killed."""
+    jobs, numbers = [], itertools.count()
+
+    def start(argv, **options):
+        jobs.append(Job(tmp_path / f"job{next(numbers)}", list(map(str, argv)), **options))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.close()
+
+
+@pytest.fixture
+def launch(spawn):
+    """Start a workload. Settings go by their variables, so they suit every entry point."""
+
+    def start(entry, workload, nprocs=2, flags=(), options=None, env=None, **streams):
+        env = {"NCCL_SPAWN_REPORT": "report.json", **(env or {})}
+        return spawn(command(entry, workload, nprocs, flags, options), env=env, **streams)
+
+    return start
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_script(text, name="script.py"):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    return write_script
+
+
+@pytest.fixture
+def python(spawn, write):
+    return lambda text, **options: spawn([sys.executable, write(text)], **options)
+
+
+@pytest.fixture
+def cli(spawn, write):
+    def start(text, *flags, **options):
+        return spawn([*CLI, "--nproc-per-node=2", *flags, write(text)], **options)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def sim(tmp_path_factory):
+    if not simulation.is_available():
+        pytest.skip("needs a CUDA 13 build of torch, such as torch==2.14.1")
+    return simulation.build(tmp_path_factory.mktemp("sim"))
+
+
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.sim)])
+def backend(request):
+    """The variables that choose the workloads' backend."""
+    loaded = request.getfixturevalue("sim") if request.param == "nccl" else {}
+    return {"JOB_BACKEND": request.param, **loaded}

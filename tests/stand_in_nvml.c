@@ -1,0 +1,48 @@
+// Enough of libnvidia-ml for the real Python bindings: two GPUs, of which only the second is used.
+// Its state is the file that NVML_STATE names: the bytes in use, then the pids to list.
+#include <stdio.h>
+#include <stdlib.h>
+
+typedef struct { unsigned long long total, free, used; } Memory;
+typedef struct { unsigned pid; unsigned long long used; unsigned gpu_instance, compute_instance; } User;
+enum { SUCCESS = 0, INSUFFICIENT_SIZE = 7 };
+
+static unsigned read_state(long device, unsigned long long *used, unsigned *pids) {
+  unsigned count = 0;
+  FILE *file = device == 2 ? fopen(getenv("NVML_STATE"), "r") : NULL;
+  *used = 0;
+  if (!file) return 0;
+  if (fscanf(file, "%llu", used) == 1)
+    while (count < 16 && fscanf(file, "%u", &pids[count]) == 1) count++;
+  fclose(file);
+  return count;
+}
+
+int nvmlInitWithFlags(unsigned flags) { return SUCCESS; }
+int nvmlShutdown(void) { return SUCCESS; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return SUCCESS; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *device) { *device = index + 1; return SUCCESS; }
+int nvmlDeviceGetMinorNumber(long device, unsigned *minor) { *minor = device - 1; return SUCCESS; }
+int nvmlDeviceGetUUID(long device, char *uuid, unsigned size) {
+  snprintf(uuid, size, "GPU-stand-in-%ld", device - 1);
+  return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo(long device, Memory *memory) {
+  unsigned pids[16];
+  read_state(device, &memory->used, pids);
+  // Each reading leaves a mark, so that a test can wait for one.
+  FILE *marks = fopen(getenv("NVML_READINGS"), "a");
+  if (device == 2) fprintf(marks, "%llu\n", memory->used);
+  fclose(marks);
+  return SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(long device, unsigned *room, User *users) {
+  unsigned long long used;
+  unsigned pids[16], count = read_state(device, &used, pids), given = *room;
+  *room = count;
+  if (count > given) return INSUFFICIENT_SIZE;
+  for (unsigned i = 0; i < count; i++) users[i] = (User){pids[i], used, 0, 0};
+  return SUCCESS;
+}

@@ -1,0 +1,70 @@
+"""Timeouts, and the picture of where each rank is."""
+
+import re
+from signal import SIGURG
+
+import pytest
+
+from harness import ENTRIES, STOPPING
+
+
+def show(job, pid=None):
+    """Ask the running job for its picture."""
+    before = len(job.err)
+    job.signal(SIGURG, pid)
+    job.until(lambda: "the ranks are running" in job.err[before:], "the picture")
+    return job.err[before:]
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_timeout_shows_the_stacks_and_stops_the_job(launch, entry):
+    job = launch(entry, "plain.holds_gil", 3, env={"NCCL_SPAWN_TIMEOUT": "4"})
+    assert job.end() == (124 if entry == "cli" else 1)
+    assert [event["kind"] for event in job.events("error")] == ["TimeoutError"] * (entry == "start")
+    picture = job.err.partition("nccl_spawn: waiting")[0]
+    assert picture.startswith("nccl_spawn: the timeout of 4 s has passed\n")
+    assert re.search(r"rank 1 \(no answer.*GIL.*in block_in_native_code", picture, re.S)
+    assert picture.count("in waits_bare") == 2 - ("ranks 0 and 2:" in picture)
+    assert job.ranks("finally") == [0, 2]
+    assert job.report["cause"]["kind"] == "timeout"
+
+
+def test_the_finding_names_the_collective_and_the_absent_rank(launch, backend):
+    job = launch("cli", "ddp.skips_a_collective", 3, env=backend).wait_for("ready", 3)
+    verb = "wait in" if backend["JOB_BACKEND"] == "gloo" else "have queued"
+    finding = rf"running\n  ranks 0 and 2 {verb} collective 42; rank 1 never entered it and is at ddp.py:\d+\n"
+    job.until(
+        lambda: re.search(finding, picture := show(job)) and "ranks 0 and 2:" in picture, "it", 30
+    )
+
+
+def test_sends_and_receives_make_no_false_finding(cli):
+    job = cli(
+        """
+        import ddp, events, torch, torch.distributed as dist
+        ddp.init()
+        if events.rank < 2:
+            (dist.recv if events.rank else dist.send)(torch.ones(1), 1 - events.rank)
+        events.emit("ready")
+        events.idle()
+        """,
+        "--nproc=3",
+    ).wait_for("ready", 3)
+    assert "never entered" not in show(job)
+
+
+def test_under_torchs_detailed_debugging_the_stacks_still_tell(launch):
+    env = {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}
+    job = launch("cli", "ddp.skips_a_collective", 2, env=env).wait_for("ready")
+    job.until(lambda: "in all_reduce" in show(job), "the waiting rank's stack", 30)
+    assert "rank 0 never entered" not in job.err
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("target", ["launcher", "rank"])
+def test_asking_for_the_picture_does_not_stop_the_job(launch, entry, target):
+    job = launch(entry, "plain.waits").wait_for("ready")
+    assert "in waits" in show(job, job.rank_pid(1) if target == "rank" else None)
+    job.release()
+    assert job.end(STOPPING) == 0
+    assert not job.events("caught")

@@ -1,0 +1,224 @@
+"""Several nodes: launchers on loopback, and in network namespaces whose link is cut."""
+
+import os
+import shutil
+import subprocess
+from signal import SIGINT, SIGKILL, SIGTERM
+
+import pytest
+
+from harness import CLI, STOPPING, TORCHRUN, command, free_port
+
+BACKENDS = ["static", "c10d"]
+
+
+def meeting(backend, node, host, port, nodes=2):
+    if backend == "static":
+        return [
+            f"--nnodes={nodes}",
+            f"--node-rank={node}",
+            f"--master-addr={host}",
+            f"--master-port={port}",
+        ]
+    options = f"is_host={int(node == 0)},last_call_timeout=1,keep_alive_interval=1"
+    return [
+        f"--nnodes={nodes}",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint={host}:{port}",
+        "--rdzv-id=j",
+        f"--rdzv-conf={options}",
+    ]
+
+
+@pytest.fixture
+def node(spawn, tmp_path):
+    """Start node N of a job. All share one file of events."""
+    port = free_port()
+
+    def start(
+        number, backend, work, nprocs=1, flags=(), nodes=2, host="127.0.0.1", prefix=(), env=None
+    ):
+        flags = [*meeting(backend, number, host, port, nodes), "--report=report.json", *flags]
+        argv = (
+            command("cli", work, nprocs, flags) if isinstance(work, str) else [*CLI, *flags, work]
+        )
+        return spawn([*prefix, *argv], events=tmp_path / "events", env=env)
+
+    return start
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_nodes_of_different_sizes_form_one_group(node, backend):
+    jobs = [node(n, backend, "ddp.never_destroys", nprocs=n + 1) for n in (0, 1)]
+    assert [(job.end(), job.err) for job in jobs] == [(0, "")] * 2, jobs
+    assert jobs[0].ranks("returned") == [0, 1, 2]
+
+
+def test_the_second_nodes_variables_are_torchruns(spawn, write):
+    if pytest.importorskip("torch").__version__ < (2, 13):
+        pytest.skip("follows the torchrun of torch 2.13 and later")
+    script = write("""
+        import os
+        wanted = ("RANK", "SIZE", "_NAME", "MASTER_", "_ID", "_STORE", "RESTART")
+        with open(os.environ["LOCAL_RANK"], "w") as file:
+            print(sorted(each for each in os.environ.items() if any(map(each[0].count, wanted))), file=file)
+    """)
+    port, seen = free_port(), []
+    for launcher in (CLI, TORCHRUN):
+        flags = [[*meeting("static", n, "127.0.0.1", port), f"--role=r{n}"] for n in (0, 1)]
+        jobs = [spawn([*launcher, *each, "--nproc-per-node=2", script]) for each in flags]
+        assert [job.end() for job in jobs] == [0, 0], jobs
+        seen.append((jobs[1].folder / "1").read_text())
+    assert seen[0] == seen[1]
+    assert "('RANK', '3')" in seen[0]
+
+
+@pytest.mark.parametrize(("backend", "target"), [("static", 0), ("static", 1), ("c10d", 1)])
+def test_a_stop_reaches_every_node_at_the_same_step(node, backend, target):
+    jobs = [node(n, backend, "ddp.steps", nprocs=2) for n in (0, 1)]
+    jobs[0].wait_for("ready", 4)
+    jobs[target].signal(SIGINT)
+    assert [job.end(STOPPING) for job in jobs] == [130, 130], jobs
+    left = [(event["step"], event["total"]) for event in jobs[0].events("left")]
+    assert left == [(left[0][0], 4)] * 4
+
+
+def test_a_failure_reaches_idle_ranks_on_another_node(node):
+    jobs = [node(n, "static", "plain.exits") for n in (0, 1)]
+    jobs[0].wait_for("ready").release()
+    assert [job.end(STOPPING) for job in jobs] == [7, 7], jobs
+    assert jobs[0].ranks("finally") == [0, 1]
+
+
+def test_every_node_blames_the_first_cause(node):
+    jobs = [node(n, "static", "ddp.raises_and_lingers", nprocs=2 - n) for n in (0, 1)]
+    for job in jobs:
+        assert job.end() == 1
+        assert job.report["cause"]["rank"] == 2, job
+        assert job.err.endswith("ValueError: boom\n")
+
+
+@pytest.mark.parametrize(("backend", "victim"), [("static", 0), ("static", 1), ("c10d", 0)])
+def test_a_killed_launcher_stops_the_other_node(node, backend, victim):
+    jobs = [node(n, backend, "plain.waits") for n in (0, 1)]
+    jobs[0].wait_for("ready")
+    jobs[victim].signal(SIGKILL)
+    assert jobs[1 - victim].end(STOPPING) == 1
+    assert "has lost its launcher" in jobs[1 - victim].err
+    jobs[victim].end(STOPPING)
+    assert jobs[0].ranks("finally") == [0, 1]
+
+
+def test_a_node_that_has_finished_waits_for_slow_work_on_another(node, write):
+    script = write(
+        "import ddp, events, time; ddp.init(); time.sleep(4 * events.rank); events.emit('worked')"
+    )
+    jobs = [node(n, "static", script, flags=["--shutdown-timeout=1"]) for n in (0, 1)]
+    assert jobs[0].end() == 0
+    assert jobs[0].ranks("worked") == [0, 1]
+    assert jobs[1].end() == 0
+
+
+def test_a_script_may_choose_its_own_port(node, write):
+    address = f"tcp://127.0.0.1:{free_port()}"
+    script = write(
+        f"import ddp, events; ddp.init(init_method={address!r}, rank=events.rank, world_size=2)"
+    )
+    jobs = [node(n, "static", script) for n in (0, 1)]
+    assert [job.end() for job in jobs] == [0, 0], jobs
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_all_nodes_restart_together_on_a_fresh_store(node, write, backend):
+    script = write("""
+        import ddp, events, os
+        ddp.init()
+        visits = ddp.dist.distributed_c10d._get_default_store().add(f"visits{events.rank}", 1)
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        events.emit("attempt", facts=[attempt, visits])
+        ddp.total()
+        assert (attempt, events.rank) != ("0", 1)
+    """)
+    jobs = [node(n, backend, script, flags=["--max-restarts=1"]) for n in (0, 1)]
+    assert [job.end() for job in jobs] == [0, 0], jobs
+    assert [e["facts"] for e in jobs[0].events("attempt")] == [["0", 1]] * 2 + [["1", 1]] * 2
+
+
+def test_an_elastic_job_admits_a_node_and_survives_its_loss(node, write):
+    script = write("""
+        import events, os
+        events.emit("world", size=os.environ["WORLD_SIZE"], restarts=os.environ["TORCHELASTIC_RESTART_COUNT"])
+        events.gate()
+    """)
+    first = node(0, "c10d", script, nodes="1:2", flags=["--max-restarts=1"]).wait_for("world", 1)
+    second = node(1, "c10d", script, nodes="1:2", flags=["--max-restarts=1"]).wait_for("world", 3)
+    second.signal(SIGKILL)
+    first.wait_for("world", 4).release()
+    assert first.end() == 0, first
+    worlds = [(event["size"], event["restarts"]) for event in first.events("world")]
+    assert worlds == [("1", "0"), ("2", "0"), ("2", "0"), ("1", "1")]
+
+
+@pytest.mark.parametrize(
+    ("backend", "option"), [("static", "timeout=1"), ("c10d", "is_host=0,read_timeout=1")]
+)
+def test_an_unreachable_endpoint_is_one_clear_message(node, backend, option):
+    job = node(1, backend, "plain.returns", flags=[f"--rdzv-conf={option}"])
+    assert job.end() == 1
+    [line] = [each for each in job.err.splitlines() if "waiting for" not in each]
+    assert "the rendezvous at 127.0.0.1:" in line
+    assert "Connection refused" in line
+
+
+def test_a_signal_ends_the_wait_for_other_nodes(node):
+    job = node(0, "static", "plain.returns")
+    job.until(lambda: job.matching("nccl_spawn supervisor"), "the supervisor").pop().send_signal(
+        SIGTERM
+    )
+    assert job.end(STOPPING) == 143
+    assert job.report["cause"]["kind"] == "signal"
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces, joined by one link."""
+    names = [f"nccl-spawn-{os.getpid()}-{n}" for n in (0, 1)]
+
+    def ip(text):
+        return subprocess.run(["ip", *text.split()], capture_output=True).returncode == 0
+
+    if not shutil.which("ip") or not ip(f"netns add {names[0]}"):
+        pytest.skip("needs iproute2 and the right to make network namespaces")
+    try:
+        assert ip(f"netns add {names[1]}")
+        assert ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
+        for number, name in enumerate(names):
+            assert ip(f"-n {name} address add 10.77.0.{number + 1}/24 dev wire")
+            assert ip(f"-n {name} link set wire up") and ip(f"-n {name} link set lo up")
+        yield names, lambda: ip(f"-n {names[1]} link set wire down")
+    finally:
+        for name in names:
+            ip(f"netns delete {name}")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_cut_link_stops_both_sides(hosts, node, backend):
+    names, cut = hosts
+    jobs = [
+        node(
+            n,
+            backend,
+            "ddp.steps",
+            flags=[f"--local-addr=10.77.0.{n + 1}"],
+            host="10.77.0.1",
+            prefix=["ip", "netns", "exec", names[n]],
+            env={"GLOO_SOCKET_IFNAME": "wire"},
+        )
+        for n in (0, 1)
+    ]
+    jobs[0].wait_for("ready")
+    assert cut()
+    for job in jobs:
+        assert job.end(40) == 1, job
+        assert "has been silent" in job.err.splitlines()[-1]
+    assert jobs[0].ranks("finally") == [0, 1]

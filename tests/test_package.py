@@ -1,0 +1,54 @@
+"""The package's shape, and the README's claims."""
+
+import ast
+import re
+
+import pytest
+
+import nccl_spawn
+
+from harness import CLI, ROOT
+
+
+def test_the_public_surface():
+    assert nccl_spawn.__all__ == ["LeakError", "aborted", "run", "should_stop", "shutdown", "start"]
+    assert all(callable(getattr(nccl_spawn, name)) for name in nccl_spawn.__all__)
+
+
+def test_using_it_does_not_import_torch(python):
+    job = python(
+        "import sys; from nccl_spawn import *; shutdown(); assert 'torch' not in sys.modules"
+    )
+    assert job.end() == 0, job
+
+
+@pytest.mark.parametrize(
+    ("layer", "forbidden"),
+    [("_supervisor", {"_rank"}), ("_rank", {"_supervisor"}), ("_shared", {"_rank", "_supervisor"})],
+)
+def test_the_layers_do_not_import_each_other(layer, forbidden):
+    paths = list((ROOT / "nccl_spawn" / layer).glob("*.py"))
+    assert len(paths) > 5
+    for path in paths:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not forbidden & set(re.findall(r"\w+", ast.unparse(node))), path
+
+
+def general(text):
+    """Without what differs between machines: pids, folders, torch's own lines and Python's marks."""
+    text = re.sub(r' *File "[^"]*/torch/.*\n.*\n| *[~^]+\n|.*(Warning|warn\(|cpu = ).*\n', "", text)
+    text = re.sub(r'File "[^"]*/', 'File "', text)
+    text = re.sub(r"ranks? .* lost contact with a peer.*\n", "", text)  # unless our signal is first
+    return re.sub(r"pid \d+", "pid N", text)
+
+
+@pytest.mark.parametrize("fault", ["crash", "hang"])
+def test_the_readmes_output_is_real(spawn, fault):
+    pattern = rf"\$ nccl-spawn (.*examples/faults.py {fault})\n((?:.*\n)*?)```"
+    command, shown = re.search(pattern, (ROOT / "README.md").read_text()).groups()
+    # The ranks must have got to the hang by the timeout, however slow this machine is.
+    arguments = [ROOT / word if word.endswith(".py") else word for word in command.split()]
+    job = spawn([*CLI, "--preload=torch", *arguments])
+    job.end()
+    assert general(job.err) == general(shown)

@@ -1,0 +1,33 @@
+"""A short soak, and proof that it can fail."""
+
+from concurrent.futures import ThreadPoolExecutor
+from signal import SIGKILL
+
+import pytest
+
+import soak
+
+
+def problems(seeds, env=None):
+    with ThreadPoolExecutor(8) as pool:
+        return list(filter(None, pool.map(lambda seed: soak.run(seed, env), seeds)))
+
+
+def test_a_short_soak():
+    assert problems(seed for seed in range(60) if soak.draw(seed).backend != "nccl") == []
+
+
+@pytest.mark.sim
+def test_a_short_soak_on_simulated_nccl(sim):
+    assert problems(range(0, 200, 50), sim) == []
+
+
+def test_it_finds_survivors_when_the_guardian_is_off(tmp_path, monkeypatch):
+    def kills_the_launcher(scenario):
+        facts = scenario.workload, scenario.phase, [fault[:2] for fault in scenario.faults]
+        return facts == ("plain.has_children", "ready", [("launcher", SIGKILL)])
+
+    seed = next(seed for seed in range(10_000) if kills_the_launcher(soak.draw(seed)))
+    assert soak.run(seed) is None
+    monkeypatch.setattr(soak, "HANG", 10)
+    assert soak.run(seed, soak.without_guardian(tmp_path)).startswith("survivor")

@@ -1,0 +1,221 @@
+"""start() as a drop-in, and what it leaves of the caller."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+from signal import SIGINT, SIGKILL, SIGTERM
+
+import psutil
+import pytest
+
+import nccl_spawn
+
+from harness import STOPPING, WORKLOADS
+
+METHODS = ["spawn", "fork", "forkserver"]
+HEAD = """
+        import events, nccl_spawn, os, plain, signal, sys, threading
+        def waits(rank):
+            events.rank = rank
+            plain.waits(rank)
+"""
+
+
+@pytest.mark.parametrize(
+    ("launcher", "method"), [("torch", "fork"), *(("ours", method) for method in METHODS)]
+)
+def test_the_contract_of_start_processes(spawn, launcher, method):
+    job = spawn([sys.executable, WORKLOADS / "contract.py", launcher, method])
+    assert job.end() == 0, job
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("signum", [SIGINT, SIGKILL])
+def test_every_start_method_stops_cleanly(launch, method, signum):
+    job = launch("start", "plain.has_children", options={"start_method": method})
+    job.wait_for("ready").signal_group(signum)
+    assert job.end(STOPPING) == 128 + signum
+    assert job.ranks("finally") == [0, 1]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_threads_and_atexit_handlers_of_a_rank_finish(launch, method):
+    job = launch("start", "plain.works_after_returning", options={"start_method": method})
+    assert job.end() == 0
+    assert job.ranks("thread") == job.ranks("atexit") == [0, 1]
+
+
+def test_under_pytest(tmp_path):
+    nccl_spawn.start(os.sched_getaffinity, report=tmp_path / "report.json")
+    assert '"finished"' in (tmp_path / "report.json").read_text()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_hundred_jobs_leave_the_caller_as_found(python, method):
+    job = python(f"""
+        import nccl_spawn, os, plain, signal, sys
+        def facts():
+            import psutil, resource, threading
+            me = psutil.Process()
+            handlers = [signal.getsignal(each) for each in signal.valid_signals()]
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+            threads, limit = threading.active_count(), resource.getrlimit(10)
+            return me.num_fds(), threads, me.children(), handlers, mask, limit, dict(os.environ)
+        if __name__ == "__main__":
+            import subprocess
+            other = subprocess.Popen(["sleep", "200"])
+            nccl_spawn.start(plain.returns, nprocs=2, start_method={method!r})
+            before = facts()
+            for _ in range(100):
+                nccl_spawn.start(plain.returns, nprocs=2, start_method={method!r})
+            assert facts() == before, (facts()[:3], before[:3])
+            assert other.poll() is None and "torch" not in sys.modules
+            other.kill()
+    """)
+    assert job.end() == 0, job
+
+
+def test_jobs_from_several_threads_outlive_the_threads_and_hear_ctrl_c(python):
+    job = python(f"""{HEAD}
+        if __name__ == "__main__":
+            import torch
+            from concurrent.futures import ThreadPoolExecutor
+            signal.signal(signal.SIGINT, lambda *_: None)
+            with ThreadPoolExecutor(2) as pool:
+                started = [pool.submit(nccl_spawn.start, waits, (), 2, False) for _ in range(2)]
+            events.emit("launched")
+            with ThreadPoolExecutor(2) as pool:
+                for joined in [pool.submit(each.result().join) for each in started]:
+                    events.emit("error", text=str(joined.exception()))
+    """)
+    job.wait_for("ready", 4).wait_for("launched", 1).signal_group(SIGINT)
+    assert job.end(STOPPING) == 0, job
+    assert job.ranks("finally") == [0, 0, 1, 1]
+    assert {event["text"] for event in job.events("error")} == {
+        "process 0 terminated with signal SIGINT"
+    }
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize("signum", [SIGINT, SIGTERM, SIGKILL])
+def test_nested_jobs(python, method, signum):
+    job = python(f"""{HEAD}
+        def outer(rank):
+            events.rank = 9
+            with events.clean_up():
+                nccl_spawn.start(waits, nprocs=2, start_method={method!r})
+        if __name__ == "__main__":
+            nccl_spawn.start(outer)
+    """).wait_for("ready")
+    job.signal_group(signum)
+    assert job.end(STOPPING) == 128 + signum
+    assert job.ranks("finally") == [0, 1, 9], job
+
+
+def test_the_callers_sigterm_handler_decides(python):
+    job = python(f"""{HEAD}
+        def handler(signum, frame, calls=[]):
+            calls.append(signum)
+            events.emit("handled")
+            if len(calls) == 2:
+                raise LookupError
+        if __name__ == "__main__":
+            signal.signal(signal.SIGTERM, handler)
+            try:
+                nccl_spawn.start(waits, nprocs=2, report="report.json")
+            except LookupError:
+                events.emit("raised")
+    """).wait_for("ready")
+    job.signal(SIGTERM)
+    job.wait_for("handled", 1).signal(SIGTERM)
+    assert job.end(STOPPING) == 0
+    names = [event["name"] for event in job.events() if event["name"] not in ("ready", "caught")]
+    assert names == ["handled", "handled", "finally", "finally", "raised"]
+
+
+def test_an_exception_in_the_caller_gets_out_once_the_job_is_gone(python):
+    job = python(f"""{HEAD}
+        if __name__ == "__main__":
+            signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+            try:
+                nccl_spawn.start(waits, nprocs=2)
+            except ZeroDivisionError:
+                events.emit("raised")
+    """).wait_for("ready")
+    job.signal(14)
+    assert job.end(STOPPING) == 0
+    assert [event["name"] for event in job.events()[-3:]] == ["finally", "finally", "raised"]
+
+
+@pytest.mark.parametrize(
+    ("options", "ending", "status", "interrupted"),
+    [("", "pass", 0, []), ("", "1 / 0", 1, [0, 1]), ("daemon=True", "pass", 0, [0, 1])],
+)
+def test_a_job_that_is_never_joined(python, options, ending, status, interrupted):
+    job = python(f"""{HEAD}
+        if __name__ == "__main__":
+            import atexit
+            nccl_spawn.start(waits, nprocs=2, join=False, {options})
+            events.wait_for("ready", 2)
+            atexit.register(events.emit, "exiting")
+            {ending}
+    """).wait_for("exiting", 1)
+    if not interrupted:
+        job.release()
+    assert job.end(STOPPING) == status
+    assert (job.ranks("caught"), job.ranks("finally")) == (interrupted, [0, 1])
+
+
+def test_a_rank_is_contained_while_it_imports_the_main_module(python):
+    job = python("""
+        import events, nccl_spawn, plain
+        if __name__ == "__main__":
+            nccl_spawn.start(plain.returns, (b"x" * 2**20,), nprocs=2)
+        plain.has_children(0)
+    """).wait_for("ready")  # from both at once, though each has a megabyte to read
+    job.signal(SIGKILL)
+    assert job.end(STOPPING) == 137
+
+
+def test_a_missing_main_guard_is_one_clear_error(python):
+    job = python("import nccl_spawn\nnccl_spawn.start(print, nprocs=2)")
+    assert job.end() == 1
+    assert job.err.count('under `if __name__ == "__main__":`') == 1, job
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "text"),
+    [
+        ({"nprocs": 0}, ValueError, "nprocs must be from 1 to 4096, not 0"),
+        ({"nprocs": 4097}, ValueError, "nprocs must be from 1 to 4096"),
+        ({"nprocs": "2"}, TypeError, "nprocs must be a whole number"),
+        ({"fn": lambda rank: None}, pickle.PicklingError, "top level of a module"),
+        ({"fn": 3}, TypeError, "fn must be callable"),
+        ({"args": 3}, TypeError, "args must be a tuple"),
+        ({"timeout": -1}, ValueError, "timeout must be a number of seconds"),
+        ({"shutdown_timeout": float("nan")}, ValueError, "shutdown_timeout must be"),
+        ({"abort_after": "soon"}, ValueError, "abort_after must be"),
+        ({"report": "/no/such/folder/report.json"}, ValueError, "cannot write the report"),
+        ({"report": "/dev/null"}, ValueError, "not a regular file"),
+        ({"start_method": "clone"}, ValueError, "clone"),
+    ],
+)
+def test_bad_input_is_refused_and_leaves_nothing(arguments, error, text):
+    multiprocessing.get_context("spawn").Lock()  # starts Python's own resource tracker
+    before = psutil.Process().children(recursive=True)
+    with pytest.raises(error, match=text):
+        nccl_spawn.start(**{"fn": print, **arguments})
+    assert psutil.Process().children(recursive=True) == before
+
+
+def test_on_other_systems_it_warns_and_uses_torchs_launcher(python):
+    job = python("""
+        import sys, torch.multiprocessing
+        sys.platform = "darwin"
+        import nccl_spawn
+        assert nccl_spawn.should_stop() is False
+        nccl_spawn.start(print, ("ran",), start_method="fork")
+    """)
+    assert (job.end(), job.out) == (0, "0 ran\n")
+    assert "only on Linux" in job.err
