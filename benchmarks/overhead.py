@@ -1,4 +1,4 @@
-"""What the launcher itself costs: at rest, per should_stop() call, and as jobs and machines grow."""
+"""What the launcher costs: at rest, per should_stop() call, and as jobs and machines grow."""
 
 import os
 import pty
@@ -12,7 +12,10 @@ from signal import SIGINT
 from common import heading, job, row, spread
 from harness import CLI, command
 
-CALLS = "import nccl_spawn, timeit; print(min(timeit.repeat(nccl_spawn.should_stop, number=10**5)) * 10)"
+CALLS = """
+import nccl_spawn, statistics, timeit
+print(statistics.median(timeit.repeat(nccl_spawn.should_stop, number=10**5)) * 10)
+"""
 LIGHT = "import events, time; events.emit('ready'); time.sleep(240)"
 
 

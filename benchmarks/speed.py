@@ -59,18 +59,60 @@ def step_time(supervised):
 P = partial
 # The measure with its unit, ours, the peer's name, the peer, and the goal for the ratio.
 MEASURES = [
-    ("Command line, 2 ranks, one all_reduce (s)", P(reduces, "cli", 2), "torchrun", P(reduces, "torchrun", 2), 0.55),
-    ("--preload torch, 8 ranks (s)", P(reduces, "cli", 8, "--preload=torch"), "torchrun", P(reduces, "torchrun", 8), 0.3),
-    ("--preload torch, 8 ranks (MB, PSS)", P(memory, "cli", "--preload=torch"), "torchrun", P(memory, "torchrun"), 0.3),
+    (
+        "Command line, 2 ranks, one all_reduce (s)",
+        P(reduces, "cli", 2),
+        "torchrun",
+        P(reduces, "torchrun", 2),
+        0.55,
+    ),
+    (
+        "--preload torch, 8 ranks (s)",
+        P(reduces, "cli", 8, "--preload=torch"),
+        "torchrun",
+        P(reduces, "torchrun", 8),
+        0.3,
+    ),
+    (
+        "--preload torch, 8 ranks (MB, PSS)",
+        P(memory, "cli", "--preload=torch"),
+        "torchrun",
+        P(memory, "torchrun"),
+        0.3,
+    ),
     ("start, 2 ranks (s)", P(spawns, "ours", 2), "start_processes", P(spawns, "torch", 2), 1.05),
     ("start, 8 ranks (s)", P(spawns, "ours", 8), "start_processes", P(spawns, "torch", 8), 1.05),
-    ("start, 8 ranks, 1 MB of arguments (s)", P(spawns, "ours", 8, 2**20), "start_processes", P(spawns, "torch", 8, 2**20), 0.7),
+    (
+        "start, 8 ranks, 1 MB of arguments (s)",
+        P(spawns, "ours", 8, 2**20),
+        "start_processes",
+        P(spawns, "torch", 8, 2**20),
+        0.7,
+    ),
     ("Command line, no imports (s)", P(empty, CLI), "torchrun", P(empty, TORCHRUN), 0.1),
-    ("Ctrl-C in a deadlock (s)", P(stops, "cli", "ddp.deadlocks"), "torchrun", P(stops, "torchrun", "ddp.deadlocks"), 0.07),
-    ("Ctrl-C while training, command line (s)", P(stops, "cli", "ddp.trains"), "torchrun", P(stops, "torchrun", "ddp.trains"), 1),
-    ("Ctrl-C while training, start (s)", P(stops, "start", "ddp.trains"), "start_processes", P(stops, "mp", "ddp.trains"), 1),
+    (
+        "Ctrl-C in a deadlock (s)",
+        P(stops, "cli", "ddp.deadlocks"),
+        "torchrun",
+        P(stops, "torchrun", "ddp.deadlocks"),
+        0.07,
+    ),
+    (
+        "Ctrl-C while training, command line (s)",
+        P(stops, "cli", "ddp.trains"),
+        "torchrun",
+        P(stops, "torchrun", "ddp.trains"),
+        1,
+    ),
+    (
+        "Ctrl-C while training, start (s)",
+        P(stops, "start", "ddp.trains"),
+        "start_processes",
+        P(stops, "mp", "ddp.trains"),
+        1,
+    ),
     ("Step of the example (ms)", P(step_time, True), "unsupervised", P(step_time, False), 1.01),
-]  # fmt: skip
+]
 
 
 def main(rounds, match=""):

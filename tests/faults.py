@@ -1,4 +1,4 @@
-"""The faults that a job must survive. test_faults.py checks the outcomes; a benchmark times them."""
+"""The faults that a job must meet. test_faults.py checks the outcomes; a benchmark times them."""
 
 import time
 from collections.abc import Callable

@@ -19,7 +19,8 @@ def test_control_torch_blames_a_peer(launch):
 def test_the_rank_that_lingers_is_blamed_fifty_times_in_fifty(python):
     job = python("""
         import ddp, events, nccl_spawn, os
-        os.environ.update(WORLD_SIZE="3", MASTER_ADDR="127.0.0.1", MASTER_PORT=os.environ["JOB_PORT"])
+        os.environ.update(WORLD_SIZE="3", MASTER_ADDR="127.0.0.1")
+        os.environ["MASTER_PORT"] = os.environ["JOB_PORT"]
         def work(rank):
             os.environ["RANK"] = str(rank)
             ddp.raises_and_lingers(rank)

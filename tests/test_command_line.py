@@ -15,7 +15,7 @@ PROBE = """
     facts = {
         "argv": sys.argv, "path": sys.path[0], "file": __file__, "name": __name__,
         "spec": __spec__ and __spec__.name, "main": vars(sys.modules["__main__"]) is globals(),
-        "method": multiprocessing.get_start_method(allow_none=True), "torch": "torch" in sys.modules,
+        "method": multiprocessing.get_start_method(True), "torch": "torch" in sys.modules,
         "unbuffered": sys.stdout.write_through, "names": sorted(globals()), "env": dict(os.environ),
     }
     with open(f"rank{os.environ['RANK']}.json", "w") as file:
@@ -241,7 +241,12 @@ def test_a_stop_by_signal_never_restarts(launch, target):
 
 
 def test_eight_jobs_at_once_have_their_own_stores_on_loopback_only(cli):
-    script = "import ddp, events, os; ddp.init(); events.emit('ready', port=os.environ['MASTER_PORT']); events.gate()"
+    script = """
+        import ddp, events, os
+        ddp.init()
+        events.emit("ready", port=os.environ["MASTER_PORT"])
+        events.gate()
+    """
     jobs = [cli(script, "--preload=torch") for _ in range(8)]
     ports = {int(job.wait_for("ready").events("ready")[0]["port"]) for job in jobs}
     listening = [each.laddr for each in psutil.net_connections("tcp") if each.status == "LISTEN"]

@@ -192,7 +192,7 @@ def test_running_out_of_processes_is_a_clear_error(spawn, tmp_path, entry, limit
 def test_descriptors_above_1024_are_no_trouble(spawn, write, entry):
     script = write(f"""
         import os, resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
         for _ in range(1100):
             os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
         argv = {command(entry, "plain.raises", flags=["--tee=3", "--log-dir=logs"])}

@@ -32,7 +32,8 @@ def test_a_timeout_shows_the_stacks_and_stops_the_job(launch, entry):
 def test_the_finding_names_the_collective_and_the_absent_rank(launch, backend):
     job = launch("cli", "ddp.skips_a_collective", 3, env=backend).wait_for("ready", 3)
     verb = "wait in" if backend["JOB_BACKEND"] == "gloo" else "have queued"
-    finding = rf"running\n  ranks 0 and 2 {verb} collective 42; rank 1 never entered it and is at ddp.py:\d+\n"
+    finding = rf"running\n  ranks 0 and 2 {verb} collective 42; "
+    finding += r"rank 1 never entered it and is at ddp.py:\d+\n"
     job.until(
         lambda: re.search(finding, picture := show(job)) and "ranks 0 and 2:" in picture, "it", 30
     )

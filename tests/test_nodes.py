@@ -60,8 +60,9 @@ def test_the_second_nodes_variables_are_torchruns(spawn, write):
     script = write("""
         import os
         wanted = ("RANK", "SIZE", "_NAME", "MASTER_", "_ID", "_STORE", "RESTART")
+        found = [each for each in os.environ.items() if any(map(each[0].count, wanted))]
         with open(os.environ["LOCAL_RANK"], "w") as file:
-            print(sorted(each for each in os.environ.items() if any(map(each[0].count, wanted))), file=file)
+            print(sorted(found), file=file)
     """)
     port, seen = free_port(), []
     for launcher in (CLI, TORCHRUN):
@@ -147,7 +148,8 @@ def test_all_nodes_restart_together_on_a_fresh_store(node, write, backend):
 def test_an_elastic_job_admits_a_node_and_survives_its_loss(node, write):
     script = write("""
         import events, os
-        events.emit("world", size=os.environ["WORLD_SIZE"], restarts=os.environ["TORCHELASTIC_RESTART_COUNT"])
+        restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        events.emit("world", size=os.environ["WORLD_SIZE"], restarts=restarts)
         events.gate()
     """)
     first = node(0, "c10d", script, nodes="1:2", flags=["--max-restarts=1"]).wait_for("world", 1)

@@ -36,10 +36,11 @@ def test_the_layers_do_not_import_each_other(layer, forbidden):
 
 
 def general(text):
-    """Without what differs between machines: pids, folders, torch's own lines and Python's marks."""
+    """Without what differs between machines: pids, folders, torch's lines and Python's marks."""
     text = re.sub(r' *File "[^"]*/torch/.*\n.*\n| *[~^]+\n|.*(Warning|warn\(|cpu = ).*\n', "", text)
     text = re.sub(r'File "[^"]*/', 'File "', text)
-    text = re.sub(r"ranks? .* lost contact with a peer.*\n", "", text)  # unless our signal is first
+    text = re.sub(r".* lost contact with a peer.*\n", "", text)  # unless our signal is first
+    text = re.sub(r"nccl_spawn: waiting up to.*\n", "", text)  # on a slow machine
     return re.sub(r"pid \d+", "pid N", text)
 
 
@@ -47,7 +48,6 @@ def general(text):
 def test_the_readmes_output_is_real(spawn, fault):
     pattern = rf"\$ nccl-spawn (.*examples/faults.py {fault})\n((?:.*\n)*?)```"
     command, shown = re.search(pattern, (ROOT / "README.md").read_text()).groups()
-    # The ranks must have got to the hang by the timeout, however slow this machine is.
     arguments = [ROOT / word if word.endswith(".py") else word for word in command.split()]
     job = spawn([*CLI, "--preload=torch", *arguments])
     job.end()

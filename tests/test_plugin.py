@@ -18,7 +18,8 @@ SUITE = """
 
     @pytest.fixture(scope="module")
     def pool():
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        context = multiprocessing.get_context("spawn")
+        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
             yield pool
 
     @pytest.fixture

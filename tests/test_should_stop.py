@@ -28,7 +28,8 @@ def test_four_uneven_ranks_agree_over_two_hundred_signals(python):
             ddp.emit = lambda name, **facts: events.emit(name, **facts) if facts else ready.wait()
             ddp.clean_up = contextlib.nullcontext
             ddp.steps(rank)
-        os.environ.update(WORLD_SIZE="4", MASTER_ADDR="127.0.0.1", MASTER_PORT=os.environ["JOB_PORT"])
+        os.environ.update(WORLD_SIZE="4", MASTER_ADDR="127.0.0.1")
+        os.environ["MASTER_PORT"] = os.environ["JOB_PORT"]
         random.seed(1)
         for _ in range(200):
             ready = mp.get_context("fork").Barrier(5)

@@ -393,7 +393,7 @@ class Job:
 
     def _ends(self) -> tuple[RankEnd, ...]:
         stop, ranks = self.state.stop, self.state.ranks
-        ends = [seat.judge(ranks[i], stop and stop.signum) for i, seat in enumerate(self.seats)]
+        ends = [seat.judge(ranks[i], stop) for i, seat in enumerate(self.seats)]
         first = ends[0].rank if ends else 0
         never = range(len(ends), len(ranks))
         return (*ends, *(RankEnd(first + index, None, "not_started", None) for index in never))

@@ -53,8 +53,10 @@ def step(state: State, event: Event, now: float) -> Result:
         case Said(index, message):
             return _on_message(state, index, message, now)
         case Exited(index, code):
-            state = _update(state, index, state.ranks[index]._replace(alive=False))
-            return (_fail(state, now) if code else state), ()
+            rank = state.ranks[index]
+            state = _update(state, index, rank._replace(alive=False))
+            hung_after_success = rank.ended and rank.killed_at is not None
+            return (_fail(state, now) if code and not hung_after_success else state), ()
         case Signalled(signum, source):
             return _on_signal(state, signum, source, now)
         case Halt(reason, signum):

@@ -12,7 +12,7 @@ from .._shared.channel import Channel, anonymous_file
 from .._shared.process import Process
 from . import stacks
 from .outcome import Blame, RankEnd
-from .state import Rank
+from .state import Rank, Stop
 
 
 class Exit(NamedTuple):
@@ -91,8 +91,8 @@ class Seat:
         self.dump_fd, self.pidfd = -1, None
         self.poll = lambda: None
 
-    def judge(self, rank: Rank, stop_signal: int | None) -> RankEnd:
-        end, blame, failure = self._classify(rank, stop_signal)
+    def judge(self, rank: Rank, stop: Stop | None) -> RankEnd:
+        end, blame, failure = self._classify(rank, stop)
         code = self.exit.code if self.exit else -signal.SIGKILL
         at = failure.at if failure else self.gone_at or time.monotonic()
         if blame == Blame.OWN and failure and failure.communication:
@@ -117,7 +117,7 @@ class Seat:
             host=os.uname().nodename,
         )
 
-    def _classify(self, rank: Rank, stop_signal: int | None) -> tuple[str, Blame, m.Failure | None]:
+    def _classify(self, rank: Rank, stop: Stop | None) -> tuple[str, Blame, m.Failure | None]:
         code = self.exit.code if self.exit else -signal.SIGKILL
         killed = rank.killed_at is not None and code == -signal.SIGKILL
         if self.ended and self.ended.interrupted:
@@ -129,9 +129,9 @@ class Seat:
         if code == 0:
             return "finished", Blame.NONE, None
         if killed:
-            hung = stop_signal is None and not self.ended
+            hung = not self.ended and (stop is None or (rank.killed_at or 0) < stop.at)
             return ("hung", Blame.OWN, None) if hung else ("killed", Blame.NONE, None)
-        if -code == stop_signal and (rank.signalled or rank.heard):
+        if stop and -code == stop.signum and (rank.signalled or rank.heard):
             return "stopped", Blame.NONE, None
         return ("signalled" if code < 0 else "exited"), Blame.OWN, None
 

@@ -1,5 +1,6 @@
 """The last screen: echoes and clean-up first, the cause at the very end."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -21,8 +22,9 @@ def show_aftermath(outcome: Outcome, console: Console) -> None:
         if group[0].blame != Blame.COMMUNICATION:
             console.say(_failure(group, outcome, "also "))
     if echoes:
-        who, error = wording.ranks(rank.rank for rank in echoes), echoes[0].summary
-        console.say(f"{who} lost contact with a peer: {wording.printable(error, 160)}")
+        who = wording.ranks(rank.rank for rank in echoes)
+        error = re.sub(r"\[\S+:\d+\] ", "", echoes[0].summary)  # a line of Gloo's own source
+        console.say(f"{who} lost contact with a peer: {wording.printable(error, 100)}")
 
 
 def show_cause(outcome: Outcome, console: Console) -> None:
