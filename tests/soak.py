@@ -137,8 +137,10 @@ def play(job, scenario, bystander):
         job.release()
     time.sleep(scenario.delay)
     alone = len(scenario.faults) == 1
-    doomed = any([inject(job, bystander, fault, alone) for fault in scenario.faults])  # noqa: C419
+    fatal = [fault for fault in scenario.faults if inject(job, bystander, fault, alone)]
     stopped_rank = any(signum == SIGSTOP for _, signum, _ in scenario.faults)
+    # A signal to a stopped rank waits for it to continue, as with any process.
+    doomed = any(target != "rank" or not stopped_rank for target, _, _ in fatal)
     if not doomed and (ending == "never" or stopped_rank):
         job.signal(SIGTERM)
         doomed = True

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from harness import CLI, ENTRIES, STOPPING, free_port
+from harness import CLI, ENTRIES, STOPPING, TORCHRUN, free_port
 
 both = pytest.mark.parametrize("entry", ENTRIES)
 SHORT_GRACE = {"NCCL_SPAWN_SHUTDOWN_TIMEOUT": "2"}
@@ -30,10 +30,21 @@ def test_control_destroy_on_rank_zero_hangs_under_torch(launch, nccl):
 
 
 @pytest.mark.sim
-def test_control_torch_warns_of_a_missing_destroy(launch, nccl):
-    job = launch("torchrun", "ddp.never_destroys", env=nccl)
+@pytest.mark.parametrize("launcher", [TORCHRUN, CLI], ids=["torch", "ours"])
+def test_only_torchs_launcher_leaves_a_missing_destroy_undone(spawn, write, nccl, launcher):
+    script = write("""
+        import os, torch, torch.distributed as dist
+        torch.cuda.set_device(int(os.environ["RANK"]))
+        dist.init_process_group("nccl")
+        dist.all_reduce(torch.ones(1).cuda())
+        torch.cuda.synchronize()
+    """)
+    job = spawn([*launcher, "--nproc-per-node=2", script], env=nccl)
     job.end()
-    assert "destroy_process_group() was not called" in job.err
+    warned = "destroy_process_group() was not called" in job.err
+    assert (warned, job.err.count(": destroy")) == ((False, 2) if launcher is CLI else (True, 0)), (
+        job
+    )
 
 
 @both
@@ -43,6 +54,12 @@ def test_each_ranks_own_teardown_completes_the_destroy(launch, backend, entry, w
     assert job.wait_for("ready").end(STOPPING) == 0
     assert job.ranks("returned") == [0, 1]
     assert job.err == ""
+
+
+def test_control_a_reference_keeps_a_gloo_group_alive_under_torch(launch):
+    job = launch("torchrun", "ddp.uses_a_destroyed_group")
+    job.end()
+    assert [event["total"] for event in job.events("reduced")] == [2, 2]
 
 
 @pytest.mark.parametrize("entry", ["cli", "torchrun"])
@@ -141,6 +158,14 @@ def test_exit_with_an_unmatched_collective_ends_and_names_the_rank(launch, nccl,
     job = launch(entry, "ddp.unmatched_at_exit", env=nccl).wait_for("ready")
     assert job.end(STOPPING) == 0
     assert re.findall(r"rank (\d) ended with an unfinished NCCL collective", job.err) == ["1"]
+
+
+@pytest.mark.sim
+def test_a_script_that_is_aborted_in_its_destroy_has_not_finished(launch, nccl):
+    job = launch("cli", "ddp.unmatched_at_destroy", env=nccl).wait_for("ready")
+    assert job.end(STOPPING) != 0
+    assert job.ranks("returned") == [0]
+    assert job.report["ranks"][1]["end"] == "hung"
 
 
 def test_honest_work_is_never_cut(launch, backend):

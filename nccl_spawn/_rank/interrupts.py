@@ -166,7 +166,7 @@ def _retry_if_swallowed() -> None:
 
     def hook(unraisable: "sys.UnraisableHookArgs") -> None:
         rank = state.current
-        if rank is None or not is_ours(rank, unraisable.exc_value):
+        if rank is None or rank.ended or not is_ours(rank, unraisable.exc_value):
             previous(unraisable)
         elif communicators.aborted and isinstance(unraisable.exc_value, SystemExit):
             rank.exit_due = True

@@ -74,7 +74,9 @@ def _destroy(c10d: Any, original: Callable[[], None], group: Any) -> None:
 
 @contextmanager
 def _destroying(rank: Rank, whole: bool) -> Iterator[None]:
-    shielded, rank.shielded = rank.shielded, True
+    shields = threading.get_ident() == rank.main_thread and not rank.shielded
+    if shields:
+        rank.shielded = True
     rank.last_counts = communicators.counts()
     rank.destroying = whole
     rank.send(watchdog.progress(rank))
@@ -83,7 +85,9 @@ def _destroying(rank: Rank, whole: bool) -> Iterator[None]:
         yield
     finally:
         rank.send(Teardown(False))
-        rank.destroying, rank.shielded = False, shielded
+        rank.destroying = False
+        if shields:
+            rank.shielded = False
 
 
 def _drain(rank: Rank, failing: bool) -> None:

@@ -36,17 +36,16 @@ def progress(rank: Rank, waiting: bool = False, busy: bool = False) -> Progress:
 
 def abort(rank: Rank | None, gloo_only: bool = False) -> None:
     """Free whatever waits for a peer."""
-    targets = [] if gloo_only else communicators.abortable(communicators.groups())
+    groups = communicators.groups()
+    targets = [] if gloo_only else communicators.abortable(groups)
     nccl = "nccl" in map(communicators.kind, targets)
-    communicators.aborted |= bool(targets)
+    # Before the abort, so that the main thread knows before it can use a wrong value.
+    communicators.aborted |= bool(groups)
     if nccl and rank:
-        # Before the abort, so that the handler runs before the main thread can use a wrong value.
         rank.exit_due = True
         interrupts.nudge(rank)
-    was_aborted, communicators.aborted = communicators.aborted, True
     communicators.abort(targets)
-    if not sockets.cut_gloo():
-        communicators.aborted = was_aborted
+    sockets.cut_gloo()
     if nccl:
         warn("aborted its NCCL communicators; tensors on the GPU may now hold wrong values")
 

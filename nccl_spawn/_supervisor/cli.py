@@ -1,6 +1,7 @@
 """The command line's entry point."""
 
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -15,9 +16,14 @@ def main() -> NoReturn:
             os.fstat(fd)
         except OSError:
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+    from .._shared.signals import STOPS
+
+    # Until our handlers are in place. As PID 1, a signal that has none would be lost.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
     from .launcher import Launcher
 
     launcher = Launcher()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
     try:
         status = launcher.run(sys.argv[1:])
     except UsageError as error:

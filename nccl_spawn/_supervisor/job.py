@@ -86,7 +86,7 @@ class Job:
         self._causes: list[Cause] = []
         self._times = {"started": time.time()}
         self._paused_at: float | None = None
-        self._paused_for = 0.0
+        self.paused_for = 0.0
         self._oom_before = deaths.oom_kills()
 
     # For any thread, and for signal handlers.
@@ -226,7 +226,7 @@ class Job:
 
     def _now(self) -> float:
         """The policy's time, which stands still while the job is paused by Ctrl-Z."""
-        return (self._paused_at or time.monotonic()) - self._paused_for
+        return (self._paused_at or time.monotonic()) - self.paused_for
 
     def _watch(self, fd: int, reader: Callable[[], object]) -> None:
         self._readers[fd] = reader
@@ -248,7 +248,7 @@ class Job:
             if signum == signal.SIGSTOP:
                 self._paused_at = at
             elif signum == signal.SIGCONT and self._paused_at is not None:
-                self._paused_for, self._paused_at = self._paused_for + at - self._paused_at, None
+                self.paused_for, self._paused_at = self.paused_for + at - self._paused_at, None
             elif signum in relayed:
                 self._inbox.append(s.Signalled(signum, "relay"))
         if relay.ended:

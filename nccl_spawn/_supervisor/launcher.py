@@ -34,7 +34,7 @@ class Launcher:
         self.console = Console()
         self._stdout = self.console if os.path.sameopenfile(1, 2) else Outlet(1)
         self._started = time.monotonic()
-        self._deadline = float("inf")
+        self._timeout = float("inf")
         self._job: Job | None = None
         self._signal: Cause | None = None
         self._restarts = 0
@@ -49,7 +49,7 @@ class Launcher:
             self._job.post(Tick() if signum == signal.SIGCHLD else Signalled(signum))
 
     def _interruption(self) -> Cause | None:
-        late = time.monotonic() > self._deadline
+        late = time.monotonic() > self._started + self._timeout
         return self._signal or (Cause("timeout", time.time()) if late else None)
 
     def _check_interrupt(self) -> None:
@@ -63,7 +63,7 @@ class Launcher:
 
     def run(self, argv: list[str]) -> int:
         plan = make_plan(*flags.parse(argv), lambda text: self.console.say(f"warning: {text}"))
-        self._deadline = self._started + (plan.settings.timeout or float("inf"))
+        self._timeout = plan.settings.timeout or float("inf")
         set_title("supervisor", command_line())
         try:
             with ExitStack() as resources:
@@ -148,6 +148,7 @@ class Launcher:
             job.post(Signalled(self._signal.signum))
         outcome = attempt.run()
         self._job = None
+        self._started += job.paused_for
         if job.error and not isinstance(job.error, LaunchError):
             raise job.error
         if self._signal and not outcome.causes:  # it came during a failure's stop, or the sweep

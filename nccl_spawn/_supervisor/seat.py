@@ -120,8 +120,15 @@ class Seat:
     def _classify(self, rank: Rank, stop: Stop | None) -> tuple[str, Blame, m.Failure | None]:
         code = self.exit.code if self.exit else -signal.SIGKILL
         killed = rank.killed_at is not None and code == -signal.SIGKILL
+
+        def hung(forced_at: float | None) -> bool:
+            """With no stop, we use force only on ranks that are all in teardown."""
+            return forced_at is not None and (stop is None or forced_at < stop.at)
+
         if self.ended and self.ended.interrupted:
-            return "stopped", Blame.NONE, None
+            return (
+                ("hung", Blame.OWN, None) if hung(rank.abort_at) else ("stopped", Blame.NONE, None)
+            )
         # What was in flight in destroy counts only if the rank never got to say more.
         failure = self.ended.failure if self.ended else self._unwinding if killed else None
         if failure:
@@ -129,8 +136,8 @@ class Seat:
         if code == 0:
             return "finished", Blame.NONE, None
         if killed:
-            hung = not self.ended and (stop is None or (rank.killed_at or 0) < stop.at)
-            return ("hung", Blame.OWN, None) if hung else ("killed", Blame.NONE, None)
+            unfinished = not self.ended and hung(rank.killed_at)
+            return ("hung", Blame.OWN, None) if unfinished else ("killed", Blame.NONE, None)
         if stop and -code == stop.signum and (rank.signalled or rank.heard):
             return "stopped", Blame.NONE, None
         return ("signalled" if code < 0 else "exited"), Blame.OWN, None

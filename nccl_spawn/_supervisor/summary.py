@@ -96,7 +96,7 @@ def _what_happened(group: list[RankEnd], outcome: Outcome, also: str) -> str:
         host = f" on {first.host}" if len({rank.host for rank in outcome.ranks} - {""}) > 1 else ""
         who += f" (pid {first.pid}{host})"
     if first.end == "hung":
-        return f"{who} {also}hung in destroy_process_group, and had to be killed"
+        return f"{who} {also}hung in destroy_process_group"
     if first.end == "raised":
         return f"{who} {also}raised {wording.printable(first.summary.partition(':')[0])}"
     return f"{who} {also}ended with {first.summary}"

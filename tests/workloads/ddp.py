@@ -224,6 +224,14 @@ def reinitialises(rank):
     events.wait_for("rounds", world)
 
 
+def uses_a_destroyed_group(rank):
+    init()
+    held = dist.group.WORLD
+    dist.destroy_process_group()
+    held.allreduce([tensor := one()]).wait()
+    emit("reduced", total=tensor.item())
+
+
 def shuts_down(rank):
     def threads():
         names = []
@@ -316,6 +324,11 @@ def unmatched_at_exit(rank):
     if rank == 1:
         kept.append(queue())
     emit("ready")
+
+
+def unmatched_at_destroy(rank):
+    unmatched_at_exit(rank)
+    dist.destroy_process_group()
 
 
 def slow_step(rank):
