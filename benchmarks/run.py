@@ -2,11 +2,12 @@
 
 import argparse
 
+import endings
 import fault_table
 import overhead
 import speed
 
-PARTS = ["speed", "overhead", "faults"]
+PARTS = ["speed", "overhead", "endings", "faults"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -22,5 +23,7 @@ if "speed" in options.parts:
         speed.chart(ratios, options.chart)
 if "overhead" in options.parts:
     overhead.main(options.rounds)
+if "endings" in options.parts:
+    endings.main(options.rounds)
 if "faults" in options.parts:
     fault_table.main(options.match, peers=not options.no_peers)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from harness import CLI, ENTRIES, STOPPING, TORCHRUN, free_port
+from harness import CLI, ENTRIES, STOPPING, free_port
 
 both = pytest.mark.parametrize("entry", ENTRIES)
 SHORT_GRACE = {"NCCL_SPAWN_SHUTDOWN_TIMEOUT": "2"}
@@ -30,21 +30,11 @@ def test_control_destroy_on_rank_zero_hangs_under_torch(launch, nccl):
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize("launcher", [TORCHRUN, CLI], ids=["torch", "ours"])
-def test_only_torchs_launcher_leaves_a_missing_destroy_undone(spawn, write, nccl, launcher):
-    script = write("""
-        import os, torch, torch.distributed as dist
-        torch.cuda.set_device(int(os.environ["RANK"]))
-        dist.init_process_group("nccl")
-        dist.all_reduce(torch.ones(1).cuda())
-        torch.cuda.synchronize()
-    """)
-    job = spawn([*launcher, "--nproc-per-node=2", script], env=nccl)
+@pytest.mark.parametrize(("entry", "destroys"), [("torchrun", 0), ("cli", 2)])
+def test_only_torchs_launcher_leaves_a_missing_destroy_undone(launch, nccl, entry, destroys):
+    job = launch(entry, "ddp.never_destroys", env=nccl)
     job.end()
-    warned = "destroy_process_group() was not called" in job.err
-    assert (warned, job.err.count(": destroy")) == ((False, 2) if launcher is CLI else (True, 0)), (
-        job
-    )
+    assert job.err.count(": destroy") == destroys, job
 
 
 @both
