@@ -2,6 +2,9 @@
 
 import argparse
 
+import common  # noqa: F401  (first, as it puts the tests' harness on the path)
+
+# isort: split
 import endings
 import fault_table
 import overhead

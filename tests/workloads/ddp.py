@@ -6,7 +6,7 @@ import random
 import signal
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import torch
@@ -236,7 +236,7 @@ def shuts_down(rank):
     def threads():
         names = []
         for task in os.listdir("/proc/self/task"):
-            with open(f"/proc/self/task/{task}/comm") as file:
+            with suppress(OSError), open(f"/proc/self/task/{task}/comm") as file:  # it may end
                 names.append(file.read())
         return sum(name.startswith(("pt_nccl", "pt_gloo", "gloo")) for name in names)
 
