@@ -99,8 +99,9 @@ def _next_generation(store: Any, rank: int, world_size: int) -> Any:
     # Counted in the store, per seat: a process that sat out a round cannot count for itself.
     seat = f"nccl_spawn/seat/{world_size}/{rank}"
     generation = store.add(seat, 1)
-    first_size = int(store.compare_set("nccl_spawn/first", "", str(world_size)))
-    if generation == 1 and first_size == world_size:
+    if store.add("nccl_spawn/arrivals", 1) == 1:  # compare_set can crash torch 2.1
+        store.set("nccl_spawn/first", str(world_size))
+    if generation == 1 and int(store.get("nccl_spawn/first")) == world_size:
         return store
     fresh = PrefixStore(f"nccl_spawn/{world_size}/{generation}", store)
     if fresh.add("arrived", 1) == world_size:

@@ -5,6 +5,7 @@ import pickle
 import tempfile
 import weakref
 from contextlib import suppress
+from queue import SimpleQueue
 
 from torch.multiprocessing import ProcessContext
 
@@ -16,7 +17,11 @@ class Context(ProcessContext):  # type: ignore[misc]
     def __init__(self, job: FunctionJob) -> None:
         processes = job.spawner.processes
         stem = os.path.join(tempfile.gettempdir(), f"pytorch-errorfile-{os.urandom(8).hex()}")
-        super().__init__(processes, [f"{stem}-{i}.pickle" for i in range(len(processes))])
+        files = [f"{stem}-{index}.pickle" for index in range(len(processes))]
+        super().__init__(processes, files)
+        self.error_files = files
+        # What an older torch has instead of the files.
+        self.error_queues: list[SimpleQueue[str]] = [SimpleQueue() for _ in processes]
         self._job = job
 
     def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
@@ -42,6 +47,7 @@ class Context(ProcessContext):  # type: ignore[misc]
         for rank in job.outcome.ranks:
             if rank.traceback:
                 self._write_error_file(self.error_files[rank.rank], rank.traceback)
+                self.error_queues[rank.rank].put(rank.traceback)
         self._job.raise_unless_success()
         return True
 

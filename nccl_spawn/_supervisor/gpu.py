@@ -67,8 +67,11 @@ class GpuCheck:
             with suppress(RuntimeError):
                 self._thread = background("GPU check", self._run)
 
-    def sample_soon(self) -> None:
-        self._wake.set()
+    def sample_soon(self, pids: Iterable[int] = ()) -> None:
+        """The open files of `pids` are read now, since they may be gone when the thread runs."""
+        if self._thread:
+            self._opened.update(_open_devices(pids))
+            self._wake.set()
 
     def finish(self, survivors: Iterable[Leftover]) -> tuple[Gpu, ...]:
         if self._thread is None:
@@ -131,7 +134,7 @@ class GpuCheck:
 
     def _sample(self) -> None:
         pids = {process.pid for process in self._tree.members()}
-        self._opened |= _open_devices(pids).keys()
+        self._opened.update(_open_devices(pids))
         for number, now in self._read().items():
             grew = now.used > self._before.get(number, now).used + _SLACK
             # CUDA opens the file of every visible GPU, so an open file alone is not use.

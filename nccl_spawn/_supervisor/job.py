@@ -342,7 +342,7 @@ class Job:
                 Cause(stop.reason, now, stop.signum if stop.reason == "signal" else None, rank)
             )
         self.board.publish(PENDING)
-        self._gpus.sample_soon()
+        self._gpus.sample_soon(seat.process.pid for seat in self._live_seats() if seat.process)
         for seat in self._live_seats():
             seat.channel.send(m.Watch(), wait=False)
         self.hooks.on_stop(stop)

@@ -111,8 +111,11 @@ def main(launcher, method):
     )
     assert warnings == [f"Terminating process {context.pids()[0]} via signal SIGTERM"]
     assert context.processes[0].exitcode == -signal.SIGTERM
-    with open(context.error_files[1], "rb") as file:
-        assert str(error).endswith(pickle.load(file))
+    if launcher == "ours" or hasattr(context, "error_files"):
+        with open(context.error_files[1], "rb") as file:
+            assert str(error).endswith(pickle.load(file))
+    if launcher == "ours" or hasattr(context, "error_queues"):
+        assert context.error_queues[0].empty()
 
     for how, code, name, text in [
         (exit_3, 3, None, "exit code 3"),
