@@ -108,9 +108,12 @@ def _drain(rank: Rank, failing: bool) -> None:
 
 
 def _close(groups: list[Any], destroy: Callable[[], None]) -> None:
-    aborted = any(map(communicators.was_aborted, communicators.backends(groups)))
+    # The backends are dropped last, when this returns, because they release the GIL to end their
+    # threads. An older torch's group keeps it, and deadlocks with a Gloo thread freeing a tensor.
+    backends = communicators.backends(groups)
+    aborted = any(map(communicators.was_aborted, backends))
     communicators.end_what_destroy_leaves(groups)
-    groups.clear()  # so that destroy drops the last reference, as it does without us
+    groups.clear()  # so that destroy drops the last reference to each, as it does without us
     rank = state.current
     communicators.join_aborts(rank.spec.shutdown_timeout if rank else 5)
     with communicators.without_graceful_shutdown() if aborted else nullcontext():
