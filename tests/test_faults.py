@@ -73,6 +73,8 @@ CHECKS = {
 )
 def test_fault(launch, request, entry, fault):
     env = {"JOB_BACKEND": "nccl", **request.getfixturevalue("sim")} if fault.nccl else {}
+    if "saves_behind" in fault.workload and pytest.importorskip("torch").__version__ >= (2, 16):
+        pytest.skip("this torch.save releases the GIL, so the rank is freed")
     job = launch(entry, fault.workload, env=env)
     fault.apply(job)
     status = job.end(STOPPING)
@@ -130,3 +132,15 @@ def test_a_rank_waiting_in_init_is_freed(launch):
     job.signal_group(SIGINT)
     assert job.end(STOPPING) == 130
     assert job.ranks("finally") == [0, 1], job
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("name", ["nccl2", "nccl-lazy"])
+@pytest.mark.parametrize("workload", ["ddp.stuck", "ddp.stuck_in_three"])
+def test_torchs_newer_nccl_backends_are_freed_too(launch, sim, name, workload):
+    job = launch("cli", workload, env={"JOB_BACKEND": name, **sim}).wait_for("ready")
+    time.sleep(0.5)  # the moment is the input here: once rank 1 is inside its read
+    job.signal_group(SIGINT)
+    assert job.end(STOPPING) == 130
+    assert job.ranks("finally") == [0, 1], job
+    check_freed_by_abort(job, "cli")

@@ -146,3 +146,13 @@ def test_a_full_log_disk_is_a_warning(spawn, write, tmp_path):
     assert job.end(STOPPING) == 143
     assert "No space left on device" in job.err
     assert job.out.count("y" * 100_000) == 2
+
+
+@pytest.mark.parametrize("by_flag", [True, False])
+def test_the_prefix_can_be_chosen(cli, by_flag):
+    template = "${hostname}/${rank} "
+    flags = [f"--log-line-prefix-template={template}"] * by_flag
+    env = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "loses" if by_flag else template}
+    job = cli("print('hello')", *TEE, *flags, env=env)
+    assert job.end() == 0, job
+    assert sorted(job.out.splitlines()) == [f"{os.uname().nodename}/{n} hello" for n in (0, 1)]

@@ -4,6 +4,7 @@ Nothing in this file imports torch: the user's script decides when that happens.
 """
 
 import gc
+import os
 import sys
 import threading
 import time
@@ -137,9 +138,37 @@ def _abort_one(backend: Any) -> None:
     # In this order: from torch 2.6, _shutdown still exists but is the graceful call.
     for name in ("abort", "_shutdown", "_abort"):
         if hasattr(backend, name):
-            with suppress(RuntimeError):
+            with _waiting_outside_torch(backend), suppress(RuntimeError):
                 getattr(backend, name)()
             return
+
+
+@contextmanager
+def _waiting_outside_torch(backend: Any) -> Iterator[None]:
+    """Keep the abort of an nccl2 backend from blocking the others.
+
+    It calls NCCL under a lock that split groups share, and NCCL then waits for their stuck
+    kernels. Inside an NCCL group call an abort only sets its flag, and the group's end waits.
+    """
+    nccl = _nccl_library() if type(backend).__name__.endswith(("NCCL2", "NCCLLazy")) else None
+    if nccl:
+        nccl.ncclGroupStart()
+    try:
+        yield
+    finally:
+        if nccl:
+            nccl.ncclGroupEnd()
+
+
+def _nccl_library() -> Any:
+    """The NCCL that torch has loaded; None if it is linked statically."""
+    import ctypes
+
+    for name in (None, "libnccl.so.2"):
+        with suppress(OSError):
+            if hasattr(library := ctypes.CDLL(name, mode=os.RTLD_NOLOAD), "ncclGroupStart"):
+                return library
+    return None
 
 
 def join_aborts(seconds: float) -> bool:

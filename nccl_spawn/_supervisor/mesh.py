@@ -70,15 +70,18 @@ class Mesh:
         if self.facts[self.node].get(key) != value:
             self.facts[self.node][key] = value
             self._outbox.append([self.node, key, value])
-            with suppress(OSError):
-                self._waker.send(b"x")
+            self._wake()
 
     def close(self) -> None:
         """Send what is queued, and wait briefly for the other ends to close."""
         self._closing_until = time.monotonic() + 2
-        self._waker.send(b"x")
+        self._wake()
         self._thread.join()
         self._waker.close()
+
+    def _wake(self) -> None:
+        with suppress(OSError):  # the thread has been woken already, or has ended
+            self._waker.send(b"x")
 
     def _run(self) -> None:
         last = beat = time.monotonic()

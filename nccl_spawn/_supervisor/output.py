@@ -108,12 +108,8 @@ class Output:
         log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         if not tee or index not in logs.shown:
             return log
-        template = (
-            os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
-            or "[${role_name}${local_rank}]:"
-        )
-        prefix = Template(template).safe_substitute(
-            role_name=self._role, local_rank=index, rank=spec.rank
+        prefix = Template(logs.prefix_template).safe_substitute(
+            role_name=self._role, local_rank=index, rank=spec.rank, hostname=os.uname().nodename
         )
         read_end, write_end = os.pipe()
         os.set_blocking(read_end, False)

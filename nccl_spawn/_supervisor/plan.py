@@ -49,6 +49,7 @@ class Logs(NamedTuple):
     redirects: list[int]  # by local rank; bit 1 is stdout and bit 2 stderr
     tee: list[int]
     shown: set[int]
+    prefix_template: str
 
 
 class Plan(NamedTuple):
@@ -218,7 +219,13 @@ def _logs(flags: Namespace, nprocs: int) -> Logs:
     if flags.local_ranks_filter:
         shown = {_whole("--local-ranks-filter", n) for n in flags.local_ranks_filter.split(",")}
     redirects = _streams("--redirects", flags.redirects or "0", nprocs)
-    return Logs(flags.log_dir, redirects, _streams("--tee", flags.tee or "0", nprocs), shown)
+    tee = _streams("--tee", flags.tee or "0", nprocs)
+    template = (
+        flags.log_line_prefix_template
+        or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+        or "[${role_name}${local_rank}]:"
+    )
+    return Logs(flags.log_dir, redirects, tee, shown, template)
 
 
 def _streams(name: str, text: str, nprocs: int) -> list[int]:
