@@ -238,7 +238,8 @@ def shuts_down(rank):
         for task in os.listdir("/proc/self/task"):
             with suppress(OSError), open(f"/proc/self/task/{task}/comm") as file:  # it may end
                 names.append(file.read())
-        return sum(name.startswith(("pt_nccl", "pt_gloo", "gloo")) for name in names)
+        named = sum(name.startswith("pt_nccl") for name in names)  # nccl2 names none
+        return {"nccl": named, "native": len(names) - threading.active_count()}
 
     nccl_spawn.shutdown()
     init()
