@@ -61,9 +61,7 @@ def test_shutdown_ends_communicators_that_are_still_referred_to(launch, backend,
         assert job.ranks("closed") == [0, 0, 1, 1]
     else:
         assert job.err.count(": freed") == 4
-        for event in job.events("shut"):
-            assert event["after"]["nccl"] == 0, job
-            assert event["after"]["native"] <= event["before"]["native"] - 2, job
+        assert job.ranks("threads ended") == [0, 1], job
 
 
 def test_shutdown_returns_although_a_collective_is_stuck(launch, backend):

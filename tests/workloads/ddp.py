@@ -234,12 +234,15 @@ def uses_a_destroyed_group(rank):
 
 def shuts_down(rank):
     def threads():
-        names = []
+        names = {}
         for task in os.listdir("/proc/self/task"):
             with suppress(OSError), open(f"/proc/self/task/{task}/comm") as file:  # it may end
-                names.append(file.read())
-        named = sum(name.startswith("pt_nccl") for name in names)  # nccl2 names none
-        return {"nccl": named, "native": len(names) - threading.active_count()}
+                names[task] = file.read()
+        return names
+
+    def nccl_threads_have_ended():
+        now = threads()  # each group has one at least, which nccl2 does not name
+        return len(before.keys() - now) >= 2 and "pt_nccl" not in str(now)
 
     nccl_spawn.shutdown()
     init()
@@ -249,7 +252,9 @@ def shuts_down(rank):
     dist.destroy_process_group(held[0])
     nccl_spawn.shutdown()
     nccl_spawn.shutdown()
-    emit("shut", initialised=dist.is_initialized(), before=before, after=threads())
+    if BACKEND != "gloo" and events.wait(nccl_threads_have_ended, 10):
+        emit("threads ended")
+    emit("shut", initialised=dist.is_initialized())
     events.wait_for("shut", 2)
     if BACKEND == "gloo":
         for each in held:

@@ -18,15 +18,16 @@ def emit(name, **facts):
     os.close(fd)
 
 
-def _wait(condition):
-    deadline = time.monotonic() + LIFE
-    while not condition() and time.monotonic() < deadline:
+def wait(condition, seconds=LIFE):
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
         time.sleep(0.005)
+    return met
 
 
 def gate():
     """Wait until the test calls release()."""
-    _wait(lambda: os.path.exists(os.environ["JOB_EVENTS"] + ".gate"))
+    wait(lambda: os.path.exists(os.environ["JOB_EVENTS"] + ".gate"))
 
 
 def wait_for(name, count=1):
@@ -34,12 +35,12 @@ def wait_for(name, count=1):
         with open(os.environ["JOB_EVENTS"]) as file:
             return file.read().count(f'"name": "{name}"') >= count
 
-    _wait(happened)
+    wait(happened)
 
 
 def idle():
     # In short sleeps: Python misses a signal that lands just before a long one begins.
-    _wait(lambda: False)
+    wait(lambda: False)
 
 
 @contextmanager
