@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -107,9 +106,8 @@ class Job:
 
     @property
     def err(self):
-        return re.sub(
-            r".*hostname of the client socket cannot be retrieved.*\n", "", self._read("err")
-        )
+        lines = self._read("err").splitlines(keepends=True)
+        return "".join(line for line in lines if "hostname of the client socket" not in line)
 
     @property
     def status(self):

@@ -55,6 +55,8 @@ WORKLOADS = {
 }
 ENTRIES = ["cli", "preload", "spawn", "fork", "forkserver", "run"]
 HANG = 60
+# A traceback through our code. Those of a rank's forked children end in Ctrl-C, and interleave.
+OUR_CRASH = r'  File ".*nccl_spawn/_.*\n(  .*\n)*[\w.]*(Error|Exception)\b'
 # Leaves an unrelated process in the launcher's session, as a shell's earlier job would be.
 BYSTANDER = ["bash", "-c", 'set -m; sleep 600 & set +m; echo $! > bystander; exec "$@"', "bash"]
 NO_GUARDIAN = "from nccl_spawn._supervisor import guard\nguard._SHELL = 'exec 3<&0; cat <&3 &'"
@@ -167,10 +169,7 @@ def play(job, scenario, bystander):
     harmless = all(target == "guardian" for target, _, _ in scenario.faults)
     if job.status != 0 and harmless and ending == "succeeds":
         return "false failure"
-    if re.search(
-        r'Traceback.*\n(  .*\n)*?  File ".*nccl_spawn/_.*\n(  .*\n)*(?!KeyboardInterrupt)\w',
-        job.err,
-    ):
+    if re.search(OUR_CRASH, job.err):
         return "crash of ours"
     return None
 

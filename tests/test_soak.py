@@ -17,6 +17,11 @@ def test_a_short_soak():
     assert problems(seed for seed in range(60) if soak.draw(seed).backend != "nccl") == []
 
 
+@pytest.mark.parametrize("seed", [48, 218])
+def test_seeds_that_once_failed(seed):
+    assert soak.run(seed) is None
+
+
 @pytest.mark.sim
 def test_a_short_soak_on_simulated_nccl(sim):
     assert problems(range(0, 200, 50), sim) == []

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from .process import Process, Stat
+from .process import Process, Stat, read
 from .signals import END_LOADER
 from .tree import Marker, Tree
 
@@ -43,7 +43,11 @@ def is_worker(process: Process) -> bool:
 
 
 def describe(members: Members) -> tuple[Leftover, ...]:
-    return tuple(Leftover(each.pid, " ".join(each.argv())) for each in sorted(members))
+    def command(process: Process) -> str:
+        """One that is exiting has lost its arguments, so give its name, as `ps` does."""
+        return " ".join(process.argv()) or f"[{os.fsdecode(read(process.pid, 'comm')).strip()}]"
+
+    return tuple(Leftover(each.pid, command(each)) for each in sorted(members))
 
 
 def wait_until_gone(
