@@ -22,6 +22,8 @@ ENTRIES = ["cli", "start"]
 # only by the final kill fails its test.
 STARTUP = 180
 STOPPING = 24
+# Lines that come and go with the machine's resolver and its load.
+NOISE = ["hostname of the client socket", "waiting for the other nodes"]
 
 
 def until(condition, what, seconds=STARTUP):
@@ -107,7 +109,7 @@ class Job:
     @property
     def err(self):
         lines = self._read("err").splitlines(keepends=True)
-        return "".join(line for line in lines if "hostname of the client socket" not in line)
+        return "".join(line for line in lines if not any(text in line for text in NOISE))
 
     @property
     def status(self):

@@ -39,6 +39,8 @@ def call(name, entry, nprocs, options):
     }[entry]
     if '"fork"' in options and not name.startswith("plain"):
         importlib.import_module(name.split(".")[0])  # as a script's own imports would be
+    if name.startswith("ddp") and ("raises" in name or "segfaults" in name):
+        importlib.import_module("torch")  # else start() imports it to raise, as part of the stop
     launch = getattr(importlib.import_module(module), function)
     try:
         launch(
