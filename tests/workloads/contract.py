@@ -109,7 +109,8 @@ def main(launcher, method):
         1,
         context.pids()[1],
     )
-    assert warnings == [f"Terminating process {context.pids()[0]} via signal SIGTERM"]
+    if launcher == "ours" or torch.__version__ >= (2, 3):
+        assert warnings == [f"Terminating process {context.pids()[0]} via signal SIGTERM"]
     assert context.processes[0].exitcode == -signal.SIGTERM
     if launcher == "ours" or hasattr(context, "error_files"):
         with open(context.error_files[1], "rb") as file:
