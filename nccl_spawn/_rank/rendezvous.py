@@ -68,14 +68,23 @@ def _connect(
         if known and _is_listening(host, port):  # an earlier generation's rank 0 still hosts it
             return TCPStore(host, port, None, False, timeout)
         if port == me.spec.loopback_port and host in ("127.0.0.1", "localhost"):
-            # Left to itself, the store listens on every interface. torch's call shares this one.
-            listener = socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
-            options = {"multi_tenant": True, "master_listen_fd": listener.detach()}
-            _servers[port] = TCPStore(host, port, None, True, timeout, False, **options)
+            _servers[port] = _loopback_server(host, port, timeout)
     store = plain()
     _servers.setdefault(port, store)
     me.hosts_store = True
     return store
+
+
+def _loopback_server(host: str, port: int, timeout: timedelta) -> Any:
+    """Left to itself, a store listens on every interface. torch's own call shares this one."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
+    options = {"multi_tenant": True, "master_listen_fd": listener.detach()}
+    try:
+        return TCPStore(host, port, None, True, timeout, False, **options)
+    except NotImplementedError:  # torch 2.6's default server, on libuv, takes no socket
+        return TCPStore(host, port, None, True, timeout, False, use_libuv=False, **options)
 
 
 def _is_listening(host: str, port: int) -> bool:
