@@ -14,7 +14,7 @@ from functools import wraps
 from typing import Any
 
 from .._shared.messages import Unwinding
-from . import sockets, state
+from . import communicators, sockets, state
 from .state import Rank
 
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
@@ -81,10 +81,9 @@ def _loopback_server(host: str, port: int, timeout: timedelta) -> Any:
 
     listener = socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
     options = {"multi_tenant": True, "master_listen_fd": listener.detach()}
-    try:
-        return TCPStore(host, port, None, True, timeout, False, **options)
-    except NotImplementedError:  # torch 2.6's default server, on libuv, takes no socket
-        return TCPStore(host, port, None, True, timeout, False, use_libuv=False, **options)
+    if (2, 4) <= communicators.torch_version() < (2, 8):  # their libuv server takes no socket
+        options["use_libuv"] = False
+    return TCPStore(host, port, None, True, timeout, False, **options)
 
 
 def _is_listening(host: str, port: int) -> bool:
