@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 import simulation
-from harness import CLI, Job, command
+from harness import CLI, Job, command, free_port
 
 
 @pytest.fixture
@@ -28,6 +28,8 @@ def launch(spawn):
 
     def start(entry, workload, nprocs=2, flags=(), options=None, env=None, **streams):
         env = {"NCCL_SPAWN_REPORT": "report.json", **(env or {})}
+        if entry == "torchrun":  # an older one would take 29500, in every test at once
+            flags = [f"--master-port={free_port()}", *flags]
         return spawn(command(entry, workload, nprocs, flags, options), env=env, **streams)
 
     return start

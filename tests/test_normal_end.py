@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -72,10 +73,9 @@ def test_shutdown_returns_although_a_collective_is_stuck(launch, backend):
 
 def test_control_reinitialising_fails_under_torch(launch, backend):
     job = launch("mp", "ddp.reinitialises", env={**backend, "JOB_INIT": "env theirs"})
-    try:
+    job.wait_for("began")
+    with suppress(TimeoutError):
         job.end(45)
-    except TimeoutError:
-        assert job.ranks("began") == [0, 1]
     assert job.ranks("rounds") != [0, 1]
 
 
