@@ -25,7 +25,6 @@ def cpu_seconds(processes):
 
 
 def at_rest(seconds=10):
-
     outside, inside = pty.openpty()  # on a terminal there is one more process, the relay
     with job(command("cli", "plain.waits"), terminal=inside) as started:
         started.wait_for("ready")

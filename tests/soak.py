@@ -67,9 +67,7 @@ class Scenario(NamedTuple):
     entry: str
     workload: str
     nprocs: int
-    phase: (
-        str  # the delay counts from the launch, from the ranks being ready, or from their release
-    )
+    phase: str  # what the delay counts from: the launch, the ranks being ready, or their release
     delay: float
     faults: list
 

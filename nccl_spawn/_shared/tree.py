@@ -61,9 +61,8 @@ class Marker(NamedTuple):
 
 def _pids() -> list[int]:
     me = os.getpid()
-    return [pid for name in os.listdir("/proc") if name.isdigit() and (pid := int(name)) != me][
-        ::-1
-    ]
+    names = reversed(os.listdir("/proc"))
+    return [pid for name in names if name.isdigit() and (pid := int(name)) != me]
 
 
 def _session(pid: int) -> int | None:
