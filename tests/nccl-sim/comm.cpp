@@ -122,6 +122,10 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   return ncclSuccess;
 }
 
+// Registering a buffer only makes real transfers faster.
+ncclResult_t ncclCommRegister(const ncclComm_t, void* buffer, size_t, void** handle) { *handle = buffer; return ncclSuccess; }
+ncclResult_t ncclCommDeregister(const ncclComm_t, void*) { return ncclSuccess; }
+
 ncclResult_t ncclCommCount(const ncclComm_t comm, int* size) { *size = comm->wire.size; return ncclSuccess; }
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank) { *rank = comm->wire.rank; return ncclSuccess; }
 const char* ncclGetLastError(ncclComm_t) { return "(nccl-sim)"; }
