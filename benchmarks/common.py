@@ -32,7 +32,8 @@ def seconds_to_finish(argv):
 
 
 def spread(values):
-    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
+    middle, low, high = (float(f"{each(values):.3g}") for each in (statistics.median, min, max))
+    return f"{middle:g} ({low:g}-{high:g})"
 
 
 def row(*cells):
