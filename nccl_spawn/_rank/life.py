@@ -33,6 +33,7 @@ def begin(spec: Spec, channel: Channel, board_fd: int, dump_fd: int, forked: boo
     rank = state.current = Rank(spec, channel, Board(board_fd), forked)
     os.set_inheritable(dump_fd, False)
     faulthandler.enable(dump_fd)
+    signal.signal(DUMP, signal.SIG_IGN)  # faulthandler restores this at exit; the default kills
     faulthandler.register(DUMP, dump_fd)
     interrupts.install(rank)
     hooks.install()
