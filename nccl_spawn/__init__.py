@@ -3,20 +3,20 @@
 # Every rank and guardian imports this file, so it imports nothing until a name is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._rank.api import aborted, should_stop, shutdown
-    from ._shared.errors import LeakError
-    from ._supervisor.api import run, start
+    from ._api.functions import run, start
+    from ._rank.public import aborted, should_stop, shutdown
+    from ._system.errors import LeakError
 del TYPE_CHECKING
 
 __all__ = ["LeakError", "aborted", "run", "should_stop", "shutdown", "start"]
 
 _HOMES = {
-    "LeakError": "_shared.errors",
-    "aborted": "_rank.api",
-    "run": "_supervisor.api",
-    "should_stop": "_rank.api",
-    "shutdown": "_rank.api",
-    "start": "_supervisor.api",
+    "LeakError": "_system.errors",
+    "aborted": "_rank.public",
+    "run": "_api.functions",
+    "should_stop": "_rank.public",
+    "shutdown": "_rank.public",
+    "start": "_api.functions",
 }
 
 

@@ -1,4 +1,4 @@
-from ._supervisor.cli import main
+from ._cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -16,6 +16,6 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("fail_on_leak") or config.getini("fail_on_leak"):
         if sys.platform != "linux":
             raise pytest.UsageError("--fail-on-leak works only on Linux")
-        from ._supervisor.leak_check import LeakCheck
+        from ._pytest.leak_check import LeakCheck
 
         config.pluginmanager.register(LeakCheck(), "nccl_spawn-leak-check")

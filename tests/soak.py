@@ -59,7 +59,7 @@ HANG = 60
 OUR_CRASH = r'  File ".*nccl_spawn/_.*\n(  .*\n)*[\w.]*(Error|Exception)\b'
 # Leaves an unrelated process in the launcher's session, as a shell's earlier job would be.
 BYSTANDER = ["bash", "-c", 'set -m; sleep 600 & set +m; echo $! > bystander; exec "$@"', "bash"]
-NO_GUARDIAN = "from nccl_spawn._supervisor import guard\nguard._SHELL = 'exec 3<&0; cat <&3 &'"
+NO_GUARDIAN = "from nccl_spawn._system import guardian\nguardian._SHELL = 'exec 3<&0; cat <&3 &'"
 
 
 class Scenario(NamedTuple):
@@ -111,7 +111,7 @@ def inject(job, bystander, fault, alone):
         job.send(signum, [each for each in everyone if each != bystander])
     elif target == "guardian":
         # Killing its shell as well is survived only while the supervisor lives to replace it.
-        job.send(signum, job.matching("guardian-of-job" if alone else "_shared.guardian"))
+        job.send(signum, job.matching("guardian-of-job" if alone else "_system.guardian_main"))
         return False
     else:
         ranks = job.matching("nccl_spawn rank") + job.matching("_rank.script")

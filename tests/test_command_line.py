@@ -66,7 +66,7 @@ def test_everything_after_the_script_is_passed_on_untouched(spawn, write):
 def test_every_flag_of_torchrun_works_or_is_refused_by_name(monkeypatch):
     from torch.distributed.run import get_args_parser
 
-    from nccl_spawn._supervisor import flags
+    from nccl_spawn._cli import flags
 
     for action in get_args_parser()._actions[1:]:
         for option in action.option_strings:

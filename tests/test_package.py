@@ -24,7 +24,7 @@ def test_using_it_does_not_import_torch(python):
 
 @pytest.mark.parametrize(
     ("layer", "forbidden"),
-    [("_supervisor", {"_rank"}), ("_rank", {"_supervisor"}), ("_shared", {"_rank", "_supervisor"})],
+    [("_supervisor", {"_rank"}), ("_rank", {"_supervisor"}), ("_system", {"_rank", "_supervisor"})],
 )
 def test_the_layers_do_not_import_each_other(layer, forbidden):
     paths = list((ROOT / "nccl_spawn" / layer).glob("*.py"))

@@ -5,10 +5,10 @@ from signal import SIGINT, SIGTERM, SIGUSR1
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from nccl_spawn._shared import messages as m
-from nccl_spawn._shared.settings import Settings
-from nccl_spawn._supervisor import policy
-from nccl_spawn._supervisor import state as s
+from nccl_spawn._policy import state as s
+from nccl_spawn._policy import step as policy
+from nccl_spawn._protocol import messages as m
+from nccl_spawn._protocol.settings import Settings
 
 STEP = 0.05
 NCCL, GLOO = "nccl:0:a", "gloo:0:a"

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from .._shared.messages import Counts
-from .._shared.signals import background
+from .._protocol.messages import Counts
+from .._system.signals import background
 
 C10D = "torch.distributed.distributed_c10d"
 

@@ -4,8 +4,8 @@ import re
 import time
 from collections.abc import Iterator
 
-from .._shared.frames import is_ours
-from .._shared.messages import Failure
+from .._protocol.frames import is_ours
+from .._protocol.messages import Failure
 
 # Older versions of torch, and Gloo in all of them, raise a plain RuntimeError.
 _COMMUNICATION = (

@@ -11,9 +11,10 @@ from contextlib import suppress
 from multiprocessing import spawn
 from typing import Any, NoReturn
 
-from .._shared.channel import Channel, take_contents
-from .._shared.messages import Spec
-from . import life, state
+from .._protocol.channel import Channel, take_contents
+from .._protocol.messages import Spec
+from . import current as state
+from . import life
 
 Call = tuple[Callable[..., object], tuple[object, ...]]
 

@@ -11,13 +11,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
 
-from .._shared.board import Board
-from .._shared.channel import Channel
-from .._shared.messages import Ended, Failure, Holding, Ready, Spec
-from .._shared.signals import DUMP, PASSED, STOPS, background
-from .._shared.titles import set_title
-from . import communicators, failures, hooks, interrupts, sockets, state, teardown
-from .state import Rank
+from .._protocol.channel import Channel
+from .._protocol.messages import Ended, Failure, Holding, Ready, Spec
+from .._protocol.step_counter import Board
+from .._system.signals import DUMP, PASSED, STOPS, background
+from .._system.titles import set_title
+from . import communicators, failures, sockets, teardown
+from . import current as state
+from .current import Rank
+from .patches import on_import as hooks
+from .patches import signal_handlers as interrupts
 from .watchdog import Watchdog
 
 T = TypeVar("T")

@@ -7,10 +7,10 @@ import threading
 from importlib import import_module
 from typing import Any
 
-from .._shared.channel import Channel
-from .._shared.messages import Forked, Script, Spec
-from .._shared.process import Lifeline
-from .._shared.titles import set_title
+from .._protocol.channel import Channel
+from .._protocol.messages import Forked, Script, Spec
+from .._system.process import Lifeline
+from .._system.titles import set_title
 from . import communicators, script
 
 

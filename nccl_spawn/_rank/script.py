@@ -7,10 +7,10 @@ from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
 from typing import Any, NoReturn
 
-from .._shared.channel import Channel
-from .._shared.messages import Script, Spec
+from .._protocol.channel import Channel
+from .._protocol.messages import Script, Spec
 from . import life
-from .state import Rank
+from .current import Rank
 
 
 def main() -> NoReturn:

@@ -8,10 +8,12 @@ from contextlib import contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
-from .._shared.messages import Aborted, Teardown, Unwinding
-from .._shared.signals import background
-from . import communicators, failures, interrupts, sockets, state, watchdog
-from .state import Rank, warn
+from .._protocol.messages import Aborted, Teardown, Unwinding
+from .._system.signals import background
+from . import communicators, failures, sockets, watchdog
+from . import current as state
+from .current import Rank, warn
+from .patches import signal_handlers as interrupts
 
 _HOOK = "_nccl_spawn_destroy"
 

@@ -5,11 +5,12 @@ import signal
 import sys
 import time
 
-from .._shared import frames
-from .._shared.messages import Abort, Aborted, Frame, Inspect, Progress, Release, Stack, Watch
-from .._shared.process import Lifeline
-from . import communicators, interrupts, sockets
-from .state import Rank, warn
+from .._protocol import frames
+from .._protocol.messages import Abort, Aborted, Frame, Inspect, Progress, Release, Stack, Watch
+from .._system.process import Lifeline
+from . import communicators, sockets
+from .current import Rank, warn
+from .patches import signal_handlers as interrupts
 
 TICK = 0.1
 _STORE_CUT_DELAY = 0.3

@@ -1,1 +1,1 @@
-"""What runs in the process that owns the job."""
+"""Runs a job: turns what happens into events, and carries out the policy's actions."""

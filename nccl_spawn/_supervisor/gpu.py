@@ -13,11 +13,11 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from .._shared.signals import background
-from .._shared.sweep import Leftover
-from .._shared.tree import Tree
-from . import wording
-from .outcome import Gpu
+from .._policy.outcome import Gpu
+from .._report import wording
+from .._system.signals import background
+from .._system.sweep import Leftover
+from .._system.tree import Tree
 
 DEVICE_FOLDER = "/dev"
 DRIVER_WAIT = 3.0

@@ -6,12 +6,12 @@ import select
 import time
 from collections.abc import Callable, Sequence
 
-from .._shared import messages as m
-from .._shared.process import read
-from .._shared.signals import DUMP
-from . import stacks, wording
-from .seat import Seat
-from .state import State
+from .._policy.state import State
+from .._protocol import messages as m
+from .._report import stacks, wording
+from .._system.process import read
+from .._system.signals import DUMP
+from .rank_process import Seat
 
 _ANSWER_WAIT = 0.25
 _DUMP_WAIT = 0.1

@@ -10,21 +10,23 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from .._shared import messages as m
-from .._shared import signals
-from .._shared.board import PENDING, Board
-from .._shared.errors import LaunchError
-from .._shared.process import Process
-from .._shared.settings import Settings
-from .._shared.sweep import sweep
-from .._shared.titles import command_line
-from . import deaths, inspection, policy
-from . import state as s
+from .._policy import state as s
+from .._policy import step as policy
+from .._policy.outcome import Cause, Outcome, RankEnd
+from .._protocol import messages as m
+from .._protocol.settings import Settings
+from .._protocol.step_counter import PENDING, Board
+from .._report import deaths
+from .._report.console import Console
+from .._system import signals
+from .._system.errors import LaunchError
+from .._system.guardian import Guardian, Relay
+from .._system.process import Process
+from .._system.sweep import sweep
+from .._system.titles import command_line
+from . import inspection
 from .gpu import GpuCheck
-from .guard import Guardian, Relay
-from .outcome import Cause, Outcome, RankEnd
-from .outlet import Console
-from .seat import Exit, Seat, Started
+from .rank_process import Exit, Seat, Started
 
 _POLL = 0.02  # where there are no pidfds
 _STATUS_WAIT = 2.0

@@ -5,8 +5,8 @@ import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .._shared.errors import UsageError
-from .._shared.messages import Spec
+from .._protocol.messages import Spec
+from .._system.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
 

@@ -1,0 +1,73 @@
+"""Borrows the caller's signal handlers while its main thread launches or joins a job."""
+
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+from .._policy.state import Halt, Signalled
+from .._supervisor.job import Job
+from .._system.signals import SHOW, STOPS
+
+_active: list["Borrowed"] = []
+
+
+class Borrowed:
+    """On leaving, the handlers are as they were found. It does nothing off the main thread."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._previous: dict[int, Any] = {}
+        self.deferred: int | None = None  # takes its usual effect once the job is gone
+        self.raised: BaseException | None = None  # by the caller's own handler
+
+    def __enter__(self) -> "Borrowed":
+        if threading.current_thread() is threading.main_thread():
+            _active.append(self)
+            for signum in (*STOPS, SHOW):
+                previous = signal.getsignal(signum)
+                if previous not in (signal.SIG_IGN, None):  # None: installed by native code
+                    self._previous[signum] = previous
+                    signal.signal(signum, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self in _active:
+            _active.remove(self)
+        for signum, previous in self._previous.items():
+            if signal.getsignal(signum) == self._handle:  # else the caller's handler changed it
+                signal.signal(signum, previous)
+
+    def _handle(self, signum: int, frame: FrameType | None) -> None:
+        previous = self._previous[signum]
+        usual = previous in (signal.SIG_DFL, signal.default_int_handler)
+        usual = usual or hasattr(previous, "acts_as_default")
+        if usual or signum != signal.SIGTERM:
+            self._job.post(Signalled(signum))
+        if usual:
+            if self._job.stops_on(signum) and self.deferred in (None, signal.SIGINT):
+                self.deferred = signum
+            return
+        try:
+            previous(signum, frame)
+        except BaseException as error:
+            self.raised = self.raised or error
+            self._job.post(
+                Signalled(signum) if signum == signal.SIGTERM else Halt("caller", signal.SIGTERM)
+            )
+
+    def take_effect(self) -> None:
+        """Call after leaving, when the job is gone."""
+        if self.raised:
+            raise self.raised
+        if self.deferred:
+            signal.raise_signal(self.deferred)
+
+
+def _return_in_child() -> None:
+    while _active:
+        _active[-1].__exit__()
+
+
+os.register_at_fork(after_in_child=_return_in_child)

@@ -1,0 +1,124 @@
+"""start() and run()."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from .._protocol import settings
+
+if TYPE_CHECKING:
+    from torch.multiprocessing import ProcessContext
+
+    from .._protocol.messages import Spec
+
+T = TypeVar("T")
+
+
+def start(
+    fn: Callable[..., object],
+    args: Iterable[Any] = (),
+    nprocs: int = 1,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+    *,
+    shutdown_timeout: float | None = None,
+    abort_after: float | None = None,
+    timeout: float | None = None,
+    report: str | os.PathLike[str] | None = None,
+) -> "ProcessContext | None":
+    """Run `fn(i, *args)` in `nprocs` processes, as torch.multiprocessing.start_processes does.
+
+    When it returns or raises, no process of the job is left. An interrupted rank is a failure.
+    A setting left at None comes from its NCCL_SPAWN_* variable, or has its default.
+
+    Args:
+        shutdown_timeout: seconds that ranks get to clean up before they are killed (30).
+        abort_after: seconds that a stuck rank waits in a stop before it is freed (1).
+        timeout: seconds after which the job is stopped with a TimeoutError (no limit).
+        report: the path of a JSON report to write (none).
+
+    Returns:
+        None, or a ProcessContext if `join` is false.
+    """
+    given = {"shutdown_timeout": shutdown_timeout, "abort_after": abort_after, "timeout": timeout}
+    call, nprocs, resolved = _checked(fn, args, nprocs, **given, report=report)
+    if sys.platform != "linux":
+        from torch.multiprocessing import start_processes
+
+        warnings.warn(
+            "nccl_spawn supervises jobs only on Linux; using torch's launcher", stacklevel=2
+        )
+        return start_processes(*call, nprocs, join, daemon, start_method)
+    from .function_job import FunctionJob
+    from .spawning import Spawner
+
+    if not join:
+        from .context import Context
+
+    job = FunctionJob(Spawner(call, start_method, daemon, collect=False), nprocs, resolved)
+    job.run(lambda spec: spec, join, daemon)
+    return None if join else Context(job)
+
+
+def run(
+    fn: Callable[..., T],
+    args: Iterable[Any] = (),
+    nprocs: int = 1,
+    *,
+    shutdown_timeout: float | None = None,
+    abort_after: float | None = None,
+    timeout: float | None = None,
+    report: str | os.PathLike[str] | None = None,
+) -> list[T]:
+    """Run `fn(rank, *args)` in `nprocs` processes and return the results, in order of rank.
+
+    `fn` may be a lambda or a closure, and `__main__` is not imported again. Ranks get torchrun's
+    variables, so `init_process_group()` needs no address. Tensors come back as CPU copies. A
+    rank's own exception is the `__cause__` of the one raised here. The settings are start()'s.
+    """
+    given = {"shutdown_timeout": shutdown_timeout, "abort_after": abort_after, "timeout": timeout}
+    call, nprocs, resolved = _checked(fn, args, nprocs, **given, report=report)
+    if sys.platform != "linux":
+        raise NotImplementedError("nccl_spawn.run works only on Linux")
+    from .._supervisor import variables
+    from .function_job import FunctionJob
+    from .spawning import Spawner
+
+    with variables.reserve_port() as reservation:
+        port, run_id = reservation.getsockname()[1], variables.new_run_id()
+        world = variables.World(variables.LOOPBACK, port, nprocs, nprocs, run_id, private=True)
+        defaults = variables.defaults(nprocs, os.environ)
+
+        def place(spec: "Spec") -> "Spec":
+            return variables.place(spec._replace(environment=defaults), world)
+
+        job = FunctionJob(Spawner(call, "spawn", daemon=False, collect=True), nprocs, resolved)
+        job.run(place, join=True, daemon=False)
+    return cast("list[T]", job.results())
+
+
+def _checked(
+    fn: Callable[..., object], args: Iterable[Any], nprocs: int, **given: object
+) -> tuple[tuple[Callable[..., object], tuple[Any, ...]], int, settings.Settings]:
+    import multiprocessing
+
+    # multiprocessing sets this while a new process imports `__main__`.
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise RuntimeError(
+            "a job was started while a rank was importing the main module. "
+            'Put the call under `if __name__ == "__main__":`'
+        )
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, not {fn!r}")
+    if not isinstance(args, Iterable):
+        raise TypeError(f"args must be a tuple of arguments, not {args!r}")
+    resolved = settings.resolve(**given)
+    nprocs = settings.rank_count("nprocs", nprocs)
+    if sys.platform == "linux":
+        from .._report.json_file import check
+
+        check(resolved.report)
+    return (fn, tuple(args)), nprocs, resolved

@@ -1,0 +1,185 @@
+"""Starts a rank of start() or run() as a plain multiprocessing.Process."""
+
+import io
+import multiprocessing
+import operator
+import os
+import pickle
+import threading
+from collections import ChainMap
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing import reduction
+from typing import Any, ClassVar
+
+from .._protocol.channel import file_holding
+from .._supervisor.rank_process import Exit, Seat, Started
+from .._system.process import PACKAGE_ROOT
+from .._system.terminal import owns_terminal
+from .._system.tree import Marker
+
+_RANK = "nccl_spawn._rank.function"  # by name: the supervisor imports none of the rank's code
+# Process.start() polls every child. Two threads that poll one child at once can lose its status.
+_children_lock = threading.Lock()
+
+
+def _new_lock() -> None:
+    global _children_lock
+    _children_lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_new_lock)
+
+
+class _Call:
+    """Unpickles as the result of a call."""
+
+    def __init__(self, function: Any, *arguments: object) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+    def __call__(self) -> None:
+        raise TypeError("only for pickling")  # which insists that a function be callable
+
+
+def _in_rank(name: str) -> _Call:
+    return _Call(getattr, _Call(import_module, _RANK), name)
+
+
+class _Name(str):
+    """A process name that makes its process a rank when it is unpickled.
+
+    The name is the one thing that multiprocessing unpickles before it imports the user's
+    `__main__` again. That import takes seconds and may start processes.
+    """
+
+    begin: Callable[[], _Call] | None
+
+    def __reduce__(self) -> Any:
+        begin, self.begin = self.begin, None
+        if begin is None:
+            return str, (str(self),)
+        # The caller's sys.path has not been applied yet, and replaces this addition.
+        find_us = _Call(exec, f"import sys; sys.path.append({PACKAGE_ROOT!r})", {})
+        return operator.getitem, ((str(self), find_us, begin()), 0)
+
+
+class _Payload:
+    """The function and its arguments, passed in a file.
+
+    Through multiprocessing's pipe, more than 64 KB would block the launch until that rank had
+    finished its imports, so ranks would start one by one.
+    """
+
+    def __init__(self, call: object, by_value: bool) -> None:
+        self._call, self._by_value = call, by_value
+        self.fd: int | None = None
+
+    def __reduce__(self) -> Any:
+        buffer = io.BytesIO()
+        try:
+            (_closure_pickler if self._by_value else reduction.ForkingPickler)(buffer).dump(
+                self._call
+            )
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            advice = "" if self._by_value else " fn must be defined at the top level of a module."
+            raise pickle.PicklingError(
+                f"cannot send fn and args to the ranks: {error}.{advice}"
+            ) from error
+        self.fd = file_holding(buffer.getbuffer())
+        return _in_rank("load"), (reduction.DupFd(self.fd),)
+
+
+def _closure_pickler(buffer: io.BytesIO) -> Any:
+    """cloudpickle, with multiprocessing's ways of sharing queues and tensors."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        dispatch_table: ClassVar[Any] = ChainMap(
+            reduction.ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
+            cloudpickle.Pickler.dispatch_table,
+        )
+
+    return Pickler(buffer)
+
+
+def _begin_forked(seat: Seat, fds: list[int], *arguments: Any) -> None:
+    seat.channel.close()
+    rank = import_module(_RANK)
+    rank.begin(seat.spec, fds, forked=True)
+    rank.main(*arguments)
+
+
+def _semaphore_prefix(marker: Marker) -> str:
+    return f"mp-{marker.value:x}"
+
+
+class Spawner:
+    def __init__(self, call: object, method: str | None, daemon: bool, collect: bool) -> None:
+        self._context: Any = multiprocessing.get_context(method)
+        self._method = self._context.get_start_method()
+        self._call, self._daemon, self._collect = call, daemon, collect
+        self.processes: list[Any] = []
+
+    def start(self, seat: Seat, board_fd: int) -> Started:
+        spec, fds = seat.spec, [seat.rank_fd, board_fd, seat.dump_fd]
+        stdin = spec.local_rank == 0 and owns_terminal()
+        options = self._collect, stdin, "/" + _semaphore_prefix(spec.marker)
+        payload = _Payload(self._call, by_value=self._collect)
+        if self._method == "fork":
+            target, arguments = _begin_forked, (seat, fds, self._call, *options)
+            process = self._context.Process(target=target, args=arguments, daemon=self._daemon)
+        else:
+            process = self._context.Process(
+                target=_in_rank("main"), args=(payload, *options), daemon=self._daemon
+            )
+            process.name = _Name(process.name)
+            process.name.begin = lambda: _Call(
+                _in_rank("begin_while_unpickling"),
+                spec,
+                [reduction.DupFd(fd) for fd in fds],
+                self._method == "forkserver",
+                not self._collect,
+            )
+        try:
+            with _children_lock:
+                process.start()
+        finally:
+            if payload.fd is not None:
+                os.close(payload.fd)
+        process.name = str(process.name)
+        self.processes.append(process)
+        return Started(process.pid, lambda: self._poll(process))
+
+    def _poll(self, process: Any) -> Exit | None:
+        if not _children_lock.acquire(blocking=False):
+            return None
+        try:
+            peak, popen = None, process._popen
+            if popen is None:  # the caller has joined and closed it
+                return None
+            if self._method != "forkserver" and popen.returncode is None:
+                with suppress(ChildProcessError):
+                    pid, status, usage = os.wait4(process.pid, os.WNOHANG)
+                    if pid:
+                        popen.returncode = os.waitstatus_to_exitcode(status)
+                        peak = 1024 * usage.ru_maxrss
+            return None if process.is_alive() else Exit(popen.returncode, peak)
+        finally:
+            _children_lock.release()
+
+
+def remove_semaphores(marker: Marker) -> None:
+    """Killed ranks leave theirs with the caller's resource tracker, until the caller exits."""
+    with suppress(OSError):
+        for name in os.listdir("/dev/shm"):
+            if name.startswith("sem." + _semaphore_prefix(marker)):
+                from multiprocessing import resource_tracker
+
+                os.unlink(f"/dev/shm/{name}")
+                # The tracker complains both of a name that is gone and of one that it never had.
+                resource_tracker.register("/" + name[4:], "semaphore")
+                resource_tracker.unregister("/" + name[4:], "semaphore")

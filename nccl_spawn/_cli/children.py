@@ -1,0 +1,84 @@
+"""Starts and reaps the command line's own child processes."""
+
+import os
+import resource
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from .._supervisor.rank_process import Exit, Started
+from .._system.signals import PASSED, STOPS
+from .._system.tree import Marker
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Children:
+    """It reaps every child, ours or adopted, so it suits only a process that is all ours."""
+
+    def __init__(self) -> None:
+        self._exits: dict[int, Exit | None] = {}
+        self.adopts = os.getpid() == 1
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, statuses are lost
+        # We need several descriptors per rank. Ranks get back the limit that the user set.
+        self._file_limit = soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+    def adopt_orphans(self) -> None:
+        import ctypes
+
+        if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+            raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+        self.adopts = True
+
+    def start(
+        self,
+        argv: Sequence[str],
+        environment: Mapping[str, str],
+        marker: Marker,
+        streams: Sequence[int | None] = (None, None, None),
+        fds: Sequence[int] = (),
+    ) -> Started:
+        """A child that is given `fds` runs our code first, which unblocks its signals."""
+        supervisor = os.getpid()
+
+        def before_exec() -> None:
+            marker.apply()
+            if os.getppid() != supervisor:  # the guardian may have swept before we were marked
+                os._exit(1)
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
+            if fds:
+                signal.pthread_sigmask(signal.SIG_BLOCK, (*STOPS, *PASSED))
+
+        child = subprocess.Popen(
+            argv,
+            env=environment,
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+            pass_fds=fds,
+            start_new_session=True,
+            preexec_fn=before_exec,
+        )
+        child.returncode = 0  # keeps subprocess from reaping it behind our back
+        return self.expect(child.pid)
+
+    def expect(self, pid: int) -> Started:
+        self._exits[pid] = None
+
+        def poll() -> Exit | None:
+            self.reap()
+            return self._exits[pid]
+
+        return Started(pid, poll)
+
+    def reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, usage = child
+                if self._exits.get(pid, True) is None:
+                    self._exits[pid] = Exit(
+                        os.waitstatus_to_exitcode(status), 1024 * usage.ru_maxrss
+                    )

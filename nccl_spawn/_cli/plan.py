@@ -1,0 +1,237 @@
+"""Checks the command line's flags, and says what they ask for."""
+
+import os
+import shutil
+import subprocess
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._protocol import settings
+from .._protocol.messages import Script
+from .._report import json_file as report
+from .._supervisor import variables
+from .._system.errors import UsageError
+
+_STATIC_PORT, _C10D_PORT = 29500, 29400
+_RENDEZVOUS_KEYS = {
+    "static": {"timeout"},
+    "c10d": {
+        *(
+            "join_timeout",
+            "last_call_timeout",
+            "close_timeout",
+            "heartbeat_timeout",
+            "read_timeout",
+        ),
+        *("keep_alive_interval", "keep_alive_max_attempt", "is_host"),
+    },
+}
+
+
+class Meeting(NamedTuple):
+    """Where and how the nodes find each other."""
+
+    backend: str
+    host: str | None  # None: ours to choose
+    port: int  # 0: ours to choose
+    run_id: str
+    min_nodes: int
+    max_nodes: int
+    node_rank: int
+    local_address: str | None
+    options: dict[str, str]
+    interval: float
+
+
+class Logs(NamedTuple):
+    folder: str | None
+    redirects: list[int]  # by local rank; bit 1 is stdout and bit 2 stderr
+    tee: list[int]
+    shown: set[int]
+    prefix_template: str
+
+
+class Plan(NamedTuple):
+    settings: settings.Settings
+    nprocs: int
+    script: Script
+    python: str | None  # None: --no-python
+    preload: list[str]
+    max_restarts: int
+    role: str
+    meeting: Meeting
+    logs: Logs
+
+
+def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None]) -> Plan:
+    given = {name: getattr(flags, name) for name in settings.Settings._fields}
+    for name, value in given.items():
+        if value is not None and name != "report":
+            settings.seconds("--" + name.replace("_", "-"), value)
+    resolved = settings.resolve(**given)
+    report.check(resolved.report)
+    python = None if flags.no_python else os.environ.get("PYTHON_EXEC") or sys.executable
+    if flags.no_python and (flags.module or flags.preload):
+        raise UsageError(f"--no-python cannot go with {'-m' if flags.module else '--preload'}")
+    if not shutil.which(python or command[0]):
+        raise UsageError(f"cannot run {python or command[0]}: not found, or not executable")
+    if python and not flags.module and not os.access(command[0], os.R_OK):
+        problem = "no permission" if os.path.exists(command[0]) else "no such file"
+        raise UsageError(f"cannot read the script {command[0]}: {problem}")
+    preload = [] if flags.preload is None else flags.preload.split(",")
+    if not all(part.isidentifier() for name in preload for part in name.split(".")):
+        raise UsageError(
+            f"--preload takes module names, such as torch,numpy, not {flags.preload!r}"
+        )
+    nprocs = _nprocs(flags.nproc_per_node or "1", python or sys.executable)
+    return Plan(
+        resolved,
+        nprocs,
+        Script(command, bool(flags.module)),
+        python,
+        preload,
+        _whole("--max-restarts", flags.max_restarts or "0"),
+        flags.role or "default",
+        _meeting(flags, warn),
+        _logs(flags, nprocs),
+    )
+
+
+def _whole(name: str, text: str, highest: int | None = None) -> int:
+    if not text.strip().isdecimal() or (highest is not None and int(text) > highest):
+        bounds = "0 or more" if highest is None else f"from 0 to {highest}"
+        raise UsageError(f"{name} must be a whole number, {bounds}, not {text!r}")
+    return int(text)
+
+
+def _nprocs(text: str, python: str) -> int:
+    if text.lstrip("-").isdecimal() and not text.startswith("--"):
+        return settings.rank_count("--nproc-per-node", int(text))
+    if text not in ("gpu", "cpu", "auto"):
+        raise UsageError(f"--nproc-per-node must be a number, gpu, cpu or auto, not {text!r}")
+    gpus = 0 if text == "cpu" else _count_gpus(python)
+    if text == "gpu" and not gpus:
+        raise UsageError("--nproc-per-node is gpu, but torch finds no GPU")
+    return gpus or len(os.sched_getaffinity(0))
+
+
+def _count_gpus(python: str) -> int:
+    """Ask torch, in another process: only it knows which devices the ranks will see."""
+    code = "import torch; print(torch.cuda.device_count() * torch.cuda.is_available())"
+    answer = subprocess.run([python, "-c", code], capture_output=True, text=True, cwd="/")
+    if answer.returncode:
+        reason = answer.stderr.strip().rpartition("\n")[2]
+        raise UsageError(f"cannot count the GPUs for --nproc-per-node: {reason}")
+    return int(answer.stdout.split()[-1])
+
+
+def _node_range(text: str) -> tuple[int, int]:
+    parts = text.split(":")
+    if (
+        len(parts) > 2
+        or not all(map(str.isdecimal, parts))
+        or not 0 < int(parts[0]) <= int(parts[-1])
+    ):
+        raise UsageError(f"--nnodes must be N or MIN:MAX, with 1 <= MIN <= MAX, not {text!r}")
+    return int(parts[0]), int(parts[-1])
+
+
+def _endpoint(text: str, default_port: int | None) -> tuple[str, int]:
+    host, colon, port = text.strip().rpartition(":")
+    if not colon or text.endswith("]"):
+        if default_port is None:
+            raise UsageError(f"--rdzv-endpoint needs a port for the static rendezvous: {text!r}")
+        host, port = text.strip(), str(default_port)
+    if not host:
+        raise UsageError(f"--rdzv-endpoint must be HOST:PORT, not {text!r}")
+    return host.strip("[]"), _whole("the port of --rdzv-endpoint", port, 65535)
+
+
+def _meeting(flags: Namespace, warn: Callable[[str], None]) -> Meeting:
+    def unused(reason: str, *names: str) -> None:
+        for name in names:
+            if getattr(flags, name) is not None:
+                warn(f"--{name.replace('_', '-')} has no effect {reason}")
+                setattr(flags, name, None)
+
+    least, most = _node_range(flags.nnodes or "1")
+    if flags.standalone:
+        if least > 1:
+            raise UsageError(f"--standalone is for one node, but --nnodes is {flags.nnodes}")
+        most = 1
+        unused("with --standalone", "rdzv_backend", "rdzv_endpoint", "rdzv_id", "node_rank")
+        unused("with --standalone", "master_addr", "master_port")
+    backend = flags.rdzv_backend or "static"
+    if backend not in _RENDEZVOUS_KEYS:
+        raise UsageError(f"--rdzv-backend {backend} is not supported: use static or c10d")
+    if backend == "c10d":
+        unused("with the c10d rendezvous", "node_rank", "master_addr", "master_port")
+    elif least != most:
+        raise UsageError("a range in --nnodes needs --rdzv-backend c10d")
+    host: str | None
+    if flags.rdzv_endpoint:
+        unused("with --rdzv-endpoint", "master_addr", "master_port")
+        host, port = _endpoint(flags.rdzv_endpoint, _C10D_PORT if backend == "c10d" else None)
+    else:
+        host = flags.master_addr and flags.master_addr.strip("[]")
+        port = _whole("--master-port", flags.master_port or "0", 65535)
+        if most > 1:
+            host = host or variables.LOOPBACK
+            port = port or (_C10D_PORT if backend == "c10d" else _STATIC_PORT)
+    if most > 1 and not port:
+        raise UsageError("several nodes need a fixed port in --rdzv-endpoint, not 0")
+    options = _options(flags.rdzv_conf or "", backend, warn)
+    if most == 1:
+        unused("on one node", "rdzv_conf")
+        host, port = (None, 0) if backend == "c10d" else (host, port)
+    return Meeting(
+        backend,
+        host,
+        port,
+        flags.rdzv_id or ("none" if port or flags.rdzv_endpoint else variables.new_run_id()),
+        least,
+        most,
+        _whole("--node-rank", flags.node_rank or "0", most - 1),
+        flags.local_addr,
+        options,
+        settings.seconds("--monitor-interval", flags.monitor_interval or 0.1),
+    )
+
+
+def _options(text: str, backend: str, warn: Callable[[str], None]) -> dict[str, str]:
+    options = {}
+    for item in filter(None, text.split(",")):
+        key, _, value = map(str.strip, item.partition("="))
+        if not key or not value:
+            raise UsageError(f"--rdzv-conf must be KEY=VALUE,..., not {text!r}")
+        if key not in _RENDEZVOUS_KEYS[backend]:
+            warn(f"{key} in --rdzv-conf has no effect with the {backend} rendezvous")
+            continue
+        if key != "is_host":
+            _whole(f"{key} in --rdzv-conf", value)
+        options[key] = value
+    return options
+
+
+def _logs(flags: Namespace, nprocs: int) -> Logs:
+    shown = set(range(nprocs))
+    if flags.local_ranks_filter:
+        shown = {_whole("--local-ranks-filter", n) for n in flags.local_ranks_filter.split(",")}
+    redirects = _streams("--redirects", flags.redirects or "0", nprocs)
+    tee = _streams("--tee", flags.tee or "0", nprocs)
+    template = (
+        flags.log_line_prefix_template
+        or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+        or "[${role_name}${local_rank}]:"
+    )
+    return Logs(flags.log_dir, redirects, tee, shown, template)
+
+
+def _streams(name: str, text: str, nprocs: int) -> list[int]:
+    if ":" not in text:
+        return [_whole(name, text, 3)] * nprocs
+    pairs = (item.partition(":") for item in text.split(","))
+    chosen = {_whole(f"a rank in {name}", rank): _whole(name, bits, 3) for rank, _, bits in pairs}
+    return [chosen.get(rank, 0) for rank in range(nprocs)]

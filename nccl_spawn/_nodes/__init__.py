@@ -1,0 +1,1 @@
+"""The rendezvous and the links between nodes. They reach a job only by posting events."""

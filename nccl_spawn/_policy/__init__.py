@@ -1,0 +1,1 @@
+"""Every decision about a job. Nothing here reads a clock, a file or a socket."""

@@ -1,0 +1,93 @@
+"""How a job ended, and who is to blame."""
+
+import signal
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import NamedTuple
+
+from .._protocol.messages import Frame
+from .._system.sweep import Leftover
+
+
+class Blame(IntEnum):
+    """Lower is likelier to be the cause."""
+
+    OWN = 0
+    COMMUNICATION = 1  # probably the echo of a peer's end
+    AFTER_STOP = 2  # it failed while it was being stopped
+    NONE = 3
+
+
+class RankEnd(NamedTuple):
+    rank: int
+    pid: int | None
+    # finished, raised, exited, signalled, stopped, killed, hung or not_started
+    end: str
+    exit_code: int | None  # negative for a signal
+    blame: int = Blame.NONE
+    at: float = 0.0  # time.time(), so that nodes can be compared
+    summary: str = ""
+    traceback: str = ""
+    notes: tuple[str, ...] = ()
+    stack: tuple[Frame, ...] = ()
+    peak_memory: int | None = None
+    aborted: bool = False
+    host: str = ""
+
+
+class Cause(NamedTuple):
+    kind: str  # success, or a Reason other than "remote"
+    at: float = 0.0
+    signum: int | None = None
+    rank: int | None = None
+    text: str = ""
+
+
+class Gpu(NamedTuple):
+    number: int
+    uuid: str | None
+    state: str  # freed, held or unknown
+    detail: str
+    holders: tuple[int, ...] = ()
+
+
+class Outcome(NamedTuple):
+    causes: tuple[Cause, ...] = ()  # other than failed ranks
+    ranks: tuple[RankEnd, ...] = ()
+    times: tuple[tuple[str, float], ...] = ()
+    leftovers: tuple[Leftover, ...] = ()
+    survivors: tuple[Leftover, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
+
+    @property
+    def failures(self) -> list[RankEnd]:
+        """The likeliest cause first."""
+        failed = (rank for rank in self.ranks if rank.blame != Blame.NONE)
+        return sorted(failed, key=lambda rank: (rank.blame, rank.at, rank.rank))
+
+    @property
+    def cause(self) -> Cause:
+        stops = sorted(self.causes, key=lambda cause: (cause.kind == "lost", cause.at))
+        for rank in self.failures[:1]:
+            if not stops or (rank.blame == Blame.OWN and rank.at < stops[0].at):
+                return Cause("failure", rank.at, rank=rank.rank)
+        return stops[0] if stops else Cause("success")
+
+    @property
+    def exit_status(self) -> int:
+        cause = self.cause
+        if cause.kind == "failure":
+            code = self.failures[0].exit_code or 1
+            return code if code > 0 else 128 - code
+        if cause.kind == "signal":
+            return 128 + (cause.signum or signal.SIGTERM)
+        if cause.kind == "timeout":
+            return 124
+        return int(cause.kind != "success" or bool(self.survivors))
+
+    def with_others(self, others: "Iterable[Outcome]") -> "Outcome":
+        """Add other nodes' causes and ranks, so that every node comes to the same verdict."""
+        causes, ranks = self.causes, self.ranks
+        for other in others:
+            causes, ranks = causes + other.causes, ranks + other.ranks
+        return self._replace(causes=causes, ranks=tuple(sorted(ranks, key=lambda r: r.rank)))

@@ -1,0 +1,1 @@
+"""What a rank and its supervisor share: messages, settings and the count of steps."""

@@ -1,0 +1,1 @@
+"""The changes that a rank makes to the user's process."""

@@ -1,0 +1,44 @@
+"""The functions that a rank can call."""
+
+import sys
+
+from .._protocol import settings
+from . import current as state
+
+if sys.platform == "linux":
+    from .._protocol.messages import Cooperates
+    from . import communicators, teardown
+
+
+def should_stop() -> bool:
+    """Whether the job is stopping. It turns true at the same call on every rank.
+
+    Call it once per step on every rank. From its first call, a stop signal no longer raises in
+    this rank, so that the ranks can leave the loop together and still use collectives to save.
+    Outside nccl_spawn it returns False.
+    """
+    rank = state.current
+    if rank is None:
+        return False
+    if not rank.cooperates:
+        rank.cooperates = True
+        rank.send(Cooperates())
+    return rank.board.is_last_call(rank.spec.local_rank, lambda: rank.orphaned)
+
+
+def aborted() -> bool:
+    """Whether this rank's communicators were aborted. If so, do not trust or save its tensors."""
+    return sys.platform == "linux" and communicators.aborted
+
+
+def shutdown() -> None:
+    """End every process group of this process, whoever still holds a reference to one.
+
+    It returns within `shutdown_timeout`, is safe to call twice or with no group, and works under
+    any launcher. Ranks of nccl_spawn do the same by themselves when they end.
+    """
+    if sys.platform == "linux":
+        rank = state.current
+        teardown.shutdown((rank.spec if rank else settings.resolve()).shutdown_timeout)
+    elif (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""What the user is told: the last screen, stacks and the JSON report."""

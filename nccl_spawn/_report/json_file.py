@@ -1,0 +1,95 @@
+"""The JSON report. docs/report.md describes each field."""
+
+import os
+from contextlib import suppress
+
+from .._policy.outcome import Outcome, RankEnd
+from .._system import signals
+from .._system.errors import UsageError
+from . import last_screen as summary
+from . import wording
+from .console import Console
+
+FORMAT_VERSION = 1
+_STEPS = (
+    "started",
+    "stop_began",
+    "signalled",
+    "aborted",
+    "killed",
+    "ranks_gone",
+    "swept",
+    "checked",
+)
+
+
+def check(path: str | None) -> None:
+    """Refuse a path that cannot be written, leaving any earlier report as it is."""
+    if path is None:
+        return
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UsageError(f"cannot write the report to {path}: it is not a regular file")
+    try:
+        open(draft := _draft(path), "x").close()
+        os.unlink(draft)
+    except OSError as error:
+        raise UsageError(f"cannot write the report to {path}: {error.strerror}") from None
+
+
+def write(path: str | None, outcome: Outcome, console: Console, restarts: int = 0) -> None:
+    if path is None:
+        return
+    import json
+
+    draft = _draft(path)
+    try:
+        with open(draft, "x") as file:
+            json.dump(_document(outcome, restarts), file, indent=2)
+            file.write("\n")
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, os.path.realpath(path))
+    except OSError as error:  # the job's own result matters more
+        console.say(f"warning: could not write the report to {path}: {error.strerror}")
+        with suppress(OSError):
+            os.unlink(draft)
+
+
+def _draft(path: str) -> str:
+    return os.path.join(os.path.dirname(os.path.realpath(path)), f".report-{os.urandom(6).hex()}")
+
+
+def _document(outcome: Outcome, restarts: int) -> dict[str, object]:
+    cause, times = outcome.cause, dict(outcome.times)
+    return {
+        "format_version": FORMAT_VERSION,
+        "exit_status": outcome.exit_status,
+        "restarts": restarts,
+        "cause": {
+            "kind": cause.kind,
+            "rank": cause.rank,
+            "signal": signals.name(cause.signum) if cause.signum else None,
+            "text": summary.headline(outcome),
+        },
+        "ranks": [_rank(rank) for rank in outcome.ranks],
+        "times": {step: times.get(step) for step in _STEPS},
+        "leftovers": [each._asdict() for each in outcome.leftovers],
+        "survivors": [each._asdict() for each in outcome.survivors],
+        "gpus": [each._asdict() for each in outcome.gpus],
+    }
+
+
+def _rank(rank: RankEnd) -> dict[str, object]:
+    return {
+        "rank": rank.rank,
+        "host": rank.host or None,
+        "pid": rank.pid,
+        "end": rank.end,
+        "exit_code": rank.exit_code,
+        "ended_at": rank.at or None,
+        "aborted": rank.aborted,
+        "peak_memory": rank.peak_memory,
+        "traceback": wording.clipped(rank.traceback, 64_000) or None,
+        "stack": [frame._asdict() for frame in rank.stack],
+        "notes": rank.notes,
+    }

@@ -1,0 +1,112 @@
+"""The last screen: echoes and clean-up first, the cause at the very end."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from .._policy.outcome import Blame, Outcome, RankEnd
+from .._system import signals
+from .._system.sweep import Leftover
+from . import stacks, wording
+from .console import Console
+
+_LISTED = 8
+
+
+def show_aftermath(outcome: Outcome, console: Console) -> None:
+    """Everything but the cause."""
+    _show_clean_up(outcome, console)
+    groups = _alike(outcome)[outcome.cause.kind == "failure" :]
+    echoes = [rank for group in groups for rank in group if rank.blame == Blame.COMMUNICATION]
+    for group in reversed(groups):
+        if group[0].blame != Blame.COMMUNICATION:
+            console.say(_failure(group, outcome, "also "))
+    if echoes:
+        who = wording.ranks(rank.rank for rank in echoes)
+        error = re.sub(r"\[\S+:\d+\] ", "", echoes[0].summary)  # a line of Gloo's own source
+        console.say(f"{who} lost contact with a peer: {wording.printable(error, 100)}")
+
+
+def show_cause(outcome: Outcome, console: Console) -> None:
+    if outcome.cause.kind == "failure":
+        console.say(_failure(_alike(outcome)[0], outcome, ""), alarm=True)
+    elif outcome.cause.kind != "success":
+        console.say(headline(outcome), alarm=True)
+
+
+def _alike(outcome: Outcome) -> list[list[RankEnd]]:
+    """Failed ranks, with equal failures together and the likeliest cause first."""
+    groups = defaultdict(list)
+    for rank in outcome.failures:
+        groups[rank.traceback or (rank.summary, rank.stack)].append(rank)
+    return list(groups.values())
+
+
+def headline(outcome: Outcome) -> str:
+    cause = outcome.cause
+    if cause.kind == "failure":
+        return _what_happened(outcome.failures[:1], outcome, "")
+    if cause.kind == "signal":
+        target = "" if cause.rank is None else f", sent to rank {cause.rank}"
+        return f"stopped by {signals.name(cause.signum or 0)}{target}{cause.text}"
+    fixed = {
+        "success": "every rank finished",
+        "timeout": "stopped at its timeout",
+        "caller": "stopped by the caller's exception or exit",
+        "launch": "error: ",
+    }
+    return fixed.get(cause.kind, "") + cause.text
+
+
+def processes(listed: Iterable[Leftover]) -> str:
+    lines = [f"\n  pid {each.pid}: {wording.printable(each.command)}" for each in listed]
+    more = f"\n  and {len(lines) - _LISTED} more" if len(lines) > _LISTED else ""
+    return "".join(lines[:_LISTED]) + more
+
+
+def leak_text(outcome: Outcome) -> str:
+    return (
+        "these processes of the job outlived SIGKILL. They are likely stuck in a driver or a "
+        f"file system (state D), or belong to another user:{processes(outcome.survivors)}"
+    )
+
+
+def _show_clean_up(outcome: Outcome, console: Console) -> None:
+    if outcome.leftovers:
+        console.say(f"warning: ended what the job left behind:{processes(outcome.leftovers)}")
+    if outcome.survivors:
+        console.say(leak_text(outcome), alarm=True)
+    killed = [rank.rank for rank in outcome.ranks if rank.end == "killed"]
+    if killed and outcome.cause.kind == "success":
+        console.say(f"warning: {wording.ranks(killed)} finished, then hung at exit; killed")
+    elif killed:
+        console.say(f"{wording.ranks(killed)} had to be killed")
+    if outcome.gpus:
+        parts = (
+            f"GPU {gpu.number} {gpu.state}" + f" ({gpu.detail})" * bool(gpu.detail)
+            for gpu in outcome.gpus
+        )
+        console.say(f"memory: {', '.join(parts)}")
+
+
+def _what_happened(group: list[RankEnd], outcome: Outcome, also: str) -> str:
+    first = group[0]
+    who = wording.ranks(rank.rank for rank in group)
+    if len(group) == 1:
+        host = f" on {first.host}" if len({rank.host for rank in outcome.ranks} - {""}) > 1 else ""
+        who += f" (pid {first.pid}{host})"
+    if first.end == "hung":
+        return f"{who} {also}hung in destroy_process_group"
+    if first.end == "raised":
+        return f"{who} {also}raised {wording.printable(first.summary.partition(':')[0])}"
+    return f"{who} {also}ended with {first.summary}"
+
+
+def _failure(group: list[RankEnd], outcome: Outcome, also: str) -> str:
+    first = group[0]
+    lines = [_what_happened(group, outcome, also)]
+    if first.traceback:
+        lines.append(wording.clipped(first.traceback).rstrip("\n"))
+    elif first.stack:
+        lines.append(stacks.render(first.stack))
+    return "\n".join(lines + [f"  {note}" for note in first.notes])

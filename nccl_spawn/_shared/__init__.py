@@ -1,1 +1,0 @@
-"""What the supervisor, the ranks and the guardian have in common."""
