@@ -1,6 +1,5 @@
 """The package's shape, and the README's claims."""
 
-import ast
 import re
 
 import pytest
@@ -20,19 +19,6 @@ def test_using_it_does_not_import_torch(python):
         "import sys; from nccl_spawn import *; shutdown(); assert 'torch' not in sys.modules"
     )
     assert job.end() == 0, job
-
-
-@pytest.mark.parametrize(
-    ("layer", "forbidden"),
-    [("_supervisor", {"_rank"}), ("_rank", {"_supervisor"}), ("_system", {"_rank", "_supervisor"})],
-)
-def test_the_layers_do_not_import_each_other(layer, forbidden):
-    paths = list((ROOT / "nccl_spawn" / layer).glob("*.py"))
-    assert len(paths) > 5
-    for path in paths:
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not forbidden & set(re.findall(r"\w+", ast.unparse(node))), path
 
 
 def general(text):

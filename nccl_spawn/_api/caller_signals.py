@@ -6,23 +6,25 @@ import threading
 from types import FrameType
 from typing import Any
 
-from .._policy.state import Halt, Signalled
+from .._policy.delivery import is_stop
+from .._policy.events import Halt, Signalled
 from .._supervisor.job import Job
+from .._supervisor.loop import Loop
 from .._system.signals import SHOW, STOPS
 
-_active: list["Borrowed"] = []
+_active: list["CallerSignals"] = []
 
 
-class Borrowed:
+class CallerSignals:
     """On leaving, the handlers are as they were found. It does nothing off the main thread."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, loop: Loop) -> None:
+        self._job, self._loop = job, loop
         self._previous: dict[int, Any] = {}
         self.deferred: int | None = None  # takes its usual effect once the job is gone
         self.raised: BaseException | None = None  # by the caller's own handler
 
-    def __enter__(self) -> "Borrowed":
+    def __enter__(self) -> "CallerSignals":
         if threading.current_thread() is threading.main_thread():
             _active.append(self)
             for signum in (*STOPS, SHOW):
@@ -44,18 +46,16 @@ class Borrowed:
         usual = previous in (signal.SIG_DFL, signal.default_int_handler)
         usual = usual or hasattr(previous, "acts_as_default")
         if usual or signum != signal.SIGTERM:
-            self._job.post(Signalled(signum))
+            self._loop.post(Signalled(signum))
         if usual:
-            if self._job.stops_on(signum) and self.deferred in (None, signal.SIGINT):
+            if is_stop(self._job.state, signum) and self.deferred in (None, signal.SIGINT):
                 self.deferred = signum
             return
         try:
             previous(signum, frame)
         except BaseException as error:
             self.raised = self.raised or error
-            self._job.post(
-                Signalled(signum) if signum == signal.SIGTERM else Halt("caller", signal.SIGTERM)
-            )
+            self._loop.post(Signalled(signum) if signum == signal.SIGTERM else Halt("caller"))
 
     def take_effect(self) -> None:
         """Call after leaving, when the job is gone."""

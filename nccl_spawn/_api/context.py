@@ -33,12 +33,11 @@ class Context(ProcessContext):  # type: ignore[misc]
             return True
         if grace_period is not None:
             grace_period = settings.seconds("grace_period", grace_period)
-        job = self._job.job
-        self._job.join(len(self.processes) - len(self.sentinels), timeout, grace_period)
+        job = self._job
+        job.join(len(self.processes) - len(self.sentinels), timeout, grace_period)
         if job.outcome is None:
-            ended = [
-                key for key, index in self.sentinels.items() if not job.state.ranks[index].alive
-            ]
+            ranks = job.state.ranks
+            ended = [key for key, index in self.sentinels.items() if not ranks[index].alive]
             # The last stays until the sweep is done, so that True always means a clean end.
             for sentinel in ended[: len(self.sentinels) - 1]:
                 del self.sentinels[sentinel]
@@ -48,7 +47,7 @@ class Context(ProcessContext):  # type: ignore[misc]
             if rank.traceback:
                 self._write_error_file(self.error_files[rank.rank], rank.traceback)
                 self.error_queues[rank.rank].put(rank.traceback)
-        self._job.raise_unless_success()
+        job.raise_unless_success()
         return True
 
     def _write_error_file(self, path: str, traceback: str) -> None:

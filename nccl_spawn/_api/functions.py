@@ -59,7 +59,7 @@ def start(
         from .context import Context
 
     job = FunctionJob(Spawner(call, start_method, daemon, collect=False), nprocs, resolved)
-    job.run(lambda spec: spec, join, daemon)
+    job.run(join, daemon)
     return None if join else Context(job)
 
 
@@ -95,8 +95,9 @@ def run(
         def place(spec: "Spec") -> "Spec":
             return variables.place(spec._replace(environment=defaults), world)
 
-        job = FunctionJob(Spawner(call, "spawn", daemon=False, collect=True), nprocs, resolved)
-        job.run(place, join=True, daemon=False)
+        spawner = Spawner(call, "spawn", daemon=False, collect=True)
+        job = FunctionJob(spawner, nprocs, resolved, place)
+        job.run(join=True, daemon=False)
     return cast("list[T]", job.results())
 
 

@@ -13,9 +13,11 @@ from importlib import import_module
 from multiprocessing import reduction
 from typing import Any, ClassVar
 
-from .._protocol.channel import file_holding
-from .._supervisor.rank_process import Exit, Seat, Started
-from .._system.process import PACKAGE_ROOT
+from .._protocol.messages import Spec
+from .._protocol.settings import check_working_folder
+from .._supervisor.rank_process import Exit, RankProcess, Started
+from .._system.descriptors import file_holding
+from .._system.interpreter import PACKAGE_ROOT
 from .._system.terminal import owns_terminal
 from .._system.tree import Marker
 
@@ -106,11 +108,11 @@ def _closure_pickler(buffer: io.BytesIO) -> Any:
     return Pickler(buffer)
 
 
-def _begin_forked(seat: Seat, fds: list[int], *arguments: Any) -> None:
-    seat.channel.close()
-    rank = import_module(_RANK)
-    rank.begin(seat.spec, fds, forked=True)
-    rank.main(*arguments)
+def _begin_forked(spec: Spec, rank: RankProcess, *arguments: Any) -> None:
+    rank.leave_to_rank()
+    entry = import_module(_RANK)
+    entry.begin(spec, rank.fds, forked=True)
+    entry.main(*arguments)
 
 
 def _semaphore_prefix(marker: Marker) -> str:
@@ -121,16 +123,17 @@ class Spawner:
     def __init__(self, call: object, method: str | None, daemon: bool, collect: bool) -> None:
         self._context: Any = multiprocessing.get_context(method)
         self._method = self._context.get_start_method()
-        self._call, self._daemon, self._collect = call, daemon, collect
+        if self._method != "fork":  # multiprocessing tells each rank where to work
+            check_working_folder()
+        self._call, self._daemon, self.collects = call, daemon, collect
         self.processes: list[Any] = []
 
-    def start(self, seat: Seat, board_fd: int) -> Started:
-        spec, fds = seat.spec, [seat.rank_fd, board_fd, seat.dump_fd]
+    def start(self, spec: Spec, rank: RankProcess) -> Started:
         stdin = spec.local_rank == 0 and owns_terminal()
-        options = self._collect, stdin, "/" + _semaphore_prefix(spec.marker)
-        payload = _Payload(self._call, by_value=self._collect)
+        options = self.collects, stdin, "/" + _semaphore_prefix(spec.marker)
+        payload = _Payload(self._call, by_value=self.collects)
         if self._method == "fork":
-            target, arguments = _begin_forked, (seat, fds, self._call, *options)
+            target, arguments = _begin_forked, (spec, rank, self._call, *options)
             process = self._context.Process(target=target, args=arguments, daemon=self._daemon)
         else:
             process = self._context.Process(
@@ -140,9 +143,9 @@ class Spawner:
             process.name.begin = lambda: _Call(
                 _in_rank("begin_while_unpickling"),
                 spec,
-                [reduction.DupFd(fd) for fd in fds],
+                [reduction.DupFd(fd) for fd in rank.fds],
                 self._method == "forkserver",
-                not self._collect,
+                not self.collects,
             )
         try:
             with _children_lock:

@@ -4,7 +4,7 @@ import os
 import resource
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from .._supervisor.rank_process import Exit, Started
@@ -19,8 +19,11 @@ class Children:
 
     def __init__(self) -> None:
         self._exits: dict[int, Exit | None] = {}
-        self.adopts = os.getpid() == 1
+        self._unclaimed: dict[int, Exit] | None = None
+        self.adopts = False
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, statuses are lost
+        if os.getpid() == 1:
+            self._expect_orphans()
         # We need several descriptors per rank. Ranks get back the limit that the user set.
         self._file_limit = soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(OSError, ValueError):
@@ -31,7 +34,11 @@ class Children:
 
         if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
             raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+        self._expect_orphans()
+
+    def _expect_orphans(self) -> None:
         self.adopts = True
+        signal.signal(signal.SIGCHLD, lambda signum, frame: None)  # so that it wakes the loop
 
     def start(
         self,
@@ -63,10 +70,19 @@ class Children:
             preexec_fn=before_exec,
         )
         child.returncode = 0  # keeps subprocess from reaping it behind our back
-        return self.expect(child.pid)
+        return self._expect(child.pid, None)
 
-    def expect(self, pid: int) -> Started:
-        self._exits[pid] = None
+    def adopt(self, fork: Callable[[], int]) -> Started:
+        """`fork` returns the pid of a new orphan, which may have been reaped by then."""
+        unclaimed = self._unclaimed = {}
+        try:
+            pid = fork()
+        finally:
+            self._unclaimed = None
+        return self._expect(pid, unclaimed.get(pid))
+
+    def _expect(self, pid: int, known: Exit | None) -> Started:
+        self._exits[pid] = known
 
         def poll() -> Exit | None:
             self.reap()
@@ -78,7 +94,8 @@ class Children:
         with suppress(ChildProcessError):
             while (child := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = child
+                exit = Exit(os.waitstatus_to_exitcode(status), 1024 * usage.ru_maxrss)
                 if self._exits.get(pid, True) is None:
-                    self._exits[pid] = Exit(
-                        os.waitstatus_to_exitcode(status), 1024 * usage.ru_maxrss
-                    )
+                    self._exits[pid] = exit
+                elif self._unclaimed is not None:
+                    self._unclaimed[pid] = exit

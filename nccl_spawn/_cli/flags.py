@@ -58,6 +58,11 @@ _FLAGS = {
     ],
 }
 _OURS = {"abort-after", "timeout", "report", "preload"}
+# For the others, torchrun takes an empty value as the default, and so do we.
+_NEVER_EMPTY = (
+    *("nproc-per-node", "nnodes", "node-rank", "max-restarts", "monitor-interval"),
+    *("master-addr", "master-port", "rdzv-backend", "redirects", "tee"),
+)
 _REFUSED = {
     "duplicate-stderr-filters": "filter the files that --tee writes",
     "duplicate-stdout-filters": "filter the files that --tee writes",
@@ -115,6 +120,9 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     if flags.help:
         _parser(for_help=True).print_help()
         sys.exit(0)
+    for name in _NEVER_EMPTY:
+        if getattr(flags, name.replace("-", "_")) == "":
+            raise UsageError(f"--{name} is empty. Is it from a variable that is not set?")
     _add_variables(flags)
     if not command:
         raise UsageError("no script was given; see --help")
@@ -150,7 +158,7 @@ def _add_variables(flags: argparse.Namespace) -> None:
         if given and name not in _OURS and getattr(flags, key) is None:
             if not value and not given.isdecimal():
                 raise UsageError(f"{_variable(name)} must be 0 or 1, not {given!r}")
-            setattr(flags, key, given if value else bool(int(given)))
+            setattr(flags, key, given if value else bool(given.strip("0")))
     if flags.shutdown_timeout is None and not os.environ.get("NCCL_SPAWN_SHUTDOWN_TIMEOUT"):
         flags.shutdown_timeout = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or None
 

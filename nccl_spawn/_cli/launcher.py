@@ -1,168 +1,179 @@
-"""The command line's job: attempts, one after another, and the exit status."""
+"""The command line's job: its attempts, one after another, with the loop on the main thread."""
 
 import os
-import signal
-import time
 from contextlib import ExitStack
-from types import FrameType
 from typing import TYPE_CHECKING
 
-from .._policy.outcome import Cause, Outcome
-from .._policy.state import Signalled, Tick
-from .._report import json_file as report
-from .._report import last_screen as summary
-from .._report.console import Console, Outlet
+from .._policy.actions import Action, Begin, Finish, Share
+from .._policy.events import Joining, Placed
+from .._policy.outcome import Outcome
+from .._policy.state import Rules
+from .._policy.stops import is_interrupted
+from .._protocol.messages import Spec
+from .._report import json_file, last_screen
+from .._report.console import Console, Writer
 from .._supervisor import variables
-from .._supervisor.job import Job
-from .._system import signals
-from .._system.errors import LaunchError
-from .._system.titles import command_line, set_title
-from . import flags
-from . import logs as output
-from .attempt import Attempt
+from .._supervisor.job import Abandoned, Job
+from .._supervisor.loop import Loop
+from .._supervisor.rank_process import RankProcess, Started
+from .._system import terminal
+from .._system.errors import UsageError
+from .._system.process import Process
+from . import logs
 from .children import Children
-from .plan import Plan, make_plan
+from .plan import Plan, check_working_folder_for
 from .preloader import Preloader
+from .starter import Starter
 
 if TYPE_CHECKING:
-    from .._nodes.nodes import Nodes
-    from .._nodes.rendezvous import Cluster
+    from .._nodes.links import Links
+    from .._nodes.rendezvous import Rendezvous
 
-
-class _Interrupted(BaseException):
-    """A signal or the timeout came while no ranks were running."""
+_PAUSE = 0.01
 
 
 class Launcher:
-    def __init__(self) -> None:
-        self.console = Console()
-        self._stdout = self.console if os.path.sameopenfile(1, 2) else Outlet(1)
-        self._started = time.monotonic()
-        self._timeout = float("inf")
-        self._job: Job | None = None
-        self._signal: Cause | None = None
-        self._restarts = 0
-        for signum in (*signals.STOPS, *signals.PASSED, signals.SHOW):
-            if signal.getsignal(signum) != signal.SIG_IGN:
-                signal.signal(signum, self._on_signal)
+    def __init__(self, plan: Plan, loop: Loop, console: Console) -> None:
+        self._plan, self._loop, self._console = plan, loop, console
+        self._stdout = console if os.path.sameopenfile(1, 2) else Writer(1)
+        self._environment = {**os.environ, **variables.defaults(plan.nprocs, os.environ)}
+        self._children = Children()
+        self._log_folder: str | None = None
+        self._preloader: Preloader | None = None
+        self._rendezvous: Rendezvous | None = None
+        # These two are there for one attempt.
+        self._starter: Starter | None = None
+        self._links: Links | None = None
+        rules = Rules(
+            plan.settings,
+            plan.nprocs,
+            watchdogs=plan.python is not None,
+            max_restarts=plan.max_restarts,
+            replaces_lost_nodes=plan.meeting.backend != "static",
+            host=os.uname().nodename,
+        )
+        self._job = Job(rules, loop, console, self)
 
-    def _on_signal(self, signum: int, frame: FrameType | None) -> None:
-        if self._job.stops_on(signum) if self._job else signum in signals.STOPS:
-            self._signal = self._signal or Cause("signal", time.time(), signum)
-        if self._job:
-            self._job.post(Tick() if signum == signal.SIGCHLD else Signalled(signum))
-
-    def _interruption(self) -> Cause | None:
-        late = time.monotonic() > self._started + self._timeout
-        return self._signal or (Cause("timeout", time.time()) if late else None)
-
-    def _check_interrupt(self) -> None:
-        if self._interruption():
-            raise _Interrupted
-
-    def flush(self, patient: bool) -> None:
-        """After a success, wait for a reader such as a pager as long as it takes."""
-        for outlet in {self._stdout, self.console}:
-            outlet.flush(lambda: not patient or self._interruption() is not None)
-
-    def run(self, argv: list[str]) -> int:
-        plan = make_plan(*flags.parse(argv), lambda text: self.console.say(f"warning: {text}"))
-        self._timeout = plan.settings.timeout or float("inf")
-        set_title("supervisor", command_line())
-        try:
-            with ExitStack() as resources:
-                outcome = self._attempts(plan, resources)
-        except _Interrupted:
-            outcome = Outcome(tuple(filter(None, [self._interruption()])))
-        except (LaunchError, OSError) as error:
-            outcome = Outcome((Cause("launch", time.time(), text=str(error)),))
+    def run(self) -> int:
+        """Return the exit status."""
+        job, console = self._job, self._console
+        self._loop.post(Joining(True))
+        with ExitStack() as lasting:
+            number = 0
+            while (finish := self._run_attempt(number, lasting)).again:
+                self._show(finish.outcome)
+                number += 1
+                if finish.again == "restart":
+                    console.say(f"restart {job.state.restarts} of {self._plan.max_restarts}")
+        if isinstance(job.error, UsageError) and number == 0:
+            raise job.error
+        outcome, path = finish.outcome, self._plan.settings.report
         self._stdout.flush()  # so that the cause comes last
-        report.write(plan.settings.report, outcome, self.console, self._restarts)
-        summary.show_aftermath(outcome, self.console)
-        summary.show_cause(outcome, self.console)
+        json_file.write(path, outcome, job.milestones, console, job.state.restarts)
+        self._show(outcome)
+        for writer in {self._stdout, console}:
+            writer.flush(lambda: outcome.exit_status != 0 or self._is_interrupted())
         return outcome.exit_status
 
-    def _attempts(self, plan: Plan, resources: ExitStack) -> Outcome:
-        children = Children()
-        environment = {**os.environ, **variables.defaults(plan.nprocs, os.environ)}
-        folder = output.make_folder(plan.logs, plan.meeting.run_id, self.console)
-        preloader: Preloader | None = None
-        if plan.preload:
-            preloader = Preloader(plan, environment, children, self._check_interrupt, resources)
-        cluster: Cluster | None = None
-        if plan.meeting.max_nodes > 1:
-            from .._nodes import rendezvous as clustering
+    def _is_interrupted(self) -> bool:
+        """After a success, only that ends the wait for a reader such as a pager."""
+        self._job.turn(0)
+        return is_interrupted(self._job.state)
 
-            cluster = clustering.Cluster(plan, self.console, self._check_interrupt)
-            resources.callback(cluster.close)
-        if children.adopts:
-            signal.signal(signal.SIGCHLD, self._on_signal)
-        number = 0
-        while True:
-            with ExitStack() as held:
-                world, nodes = self._find_place(plan, cluster, held)
-                self._restarts = world.restarts
-                logs = folder and os.path.join(folder, f"attempt_{number}")
-                streams = output.Output(plan.logs, logs, plan.role, (self._stdout, self.console))
-                attempt = Attempt(
-                    plan,
-                    world,
-                    environment,
-                    streams,
-                    self.console,
-                    children,
-                    preloader,
-                    nodes,
-                    self._started,
+    def _show(self, outcome: Outcome) -> None:
+        last_screen.show_aftermath(outcome, self._console)
+        last_screen.show_cause(outcome, self._console)
+
+    def _run_attempt(self, number: int, lasting: ExitStack) -> Finish:
+        job, plan = self._job, self._plan
+        with ExitStack() as held:
+            with job.preparing():
+                check_working_folder_for(plan.python, plan.script)
+                if number == 0:
+                    self._prepare(lasting)
+                world = self._find_place(held)
+                folder = self._log_folder and os.path.join(self._log_folder, f"attempt_{number}")
+                writers = self._stdout, self._console
+                streams = logs.RankStreams(plan.logs, folder, plan.role, writers)
+                self._starter = Starter(
+                    plan, world, self._environment, streams, self._children, self._preloader
                 )
-                outcome = self._supervise(attempt, nodes)
-            if not self._goes_on(plan, outcome):
-                return outcome
-            summary.show_aftermath(outcome, self.console)
-            summary.show_cause(outcome, self.console)
-            number += 1
-            if outcome.cause.kind != "resize":
-                self._restarts += 1
-                self.console.say(f"restart {self._restarts} of {plan.max_restarts}")
+                try:  # our own handlers get the terminal's signals, so the relay is for Ctrl-Z
+                    job.launch(() if terminal.has_terminal() else None)
+                finally:
+                    streams.start()
+            finish = job.finish()
+            starter, self._starter, self._links = self._starter, None, None
+        if starter:
+            starter.streams.close()
+            for rank in finish.outcome.ranks:
+                if 0 <= (index := rank.rank - starter.world.first_rank) < plan.nprocs:
+                    starter.streams.add_to_log(index, rank.traceback)
+        self._children.reap()  # orphans that the sweep ended
+        return finish
 
-    def _find_place(
-        self, plan: Plan, cluster: "Cluster | None", held: ExitStack
-    ) -> "tuple[variables.World, Nodes | None]":
-        self._check_interrupt()
-        if cluster:
-            world, nodes = cluster.meet(self._restarts)
-            held.callback(nodes.close)
-            return world, nodes
-        meeting = plan.meeting
-        port = held.enter_context(variables.reserve_port(meeting.port)).getsockname()[1]
-        address = meeting.host or meeting.local_address
-        world = variables.World(
-            address or variables.LOOPBACK, port, plan.nprocs, plan.nprocs, meeting.run_id
-        )
-        return world._replace(
-            role=plan.role,
-            restarts=self._restarts,
-            max_restarts=plan.max_restarts,
-            private=not address,
-        ), None
+    def _prepare(self, lasting: ExitStack) -> None:
+        plan = self._plan
+        self._log_folder = logs.make_folder(plan.logs, plan.meeting.run_id, self._console)
+        if plan.preload:
+            self._preloader = Preloader(self._children, self._job, self._loop)
+            lasting.callback(self._preloader.close)
+            self._preloader.start(plan, self._environment)
+        if plan.meeting.max_nodes > 1:
+            from .._nodes.rendezvous import Rendezvous
 
-    def _supervise(self, attempt: Attempt, nodes: "Nodes | None") -> Outcome:
-        job = self._job = attempt.job
-        if self._signal and self._signal.signum:  # it came before the job could be told
-            job.post(Signalled(self._signal.signum))
-        outcome = attempt.run()
-        self._job = None
-        self._started += job.paused_for
-        if job.error and not isinstance(job.error, LaunchError):
-            raise job.error
-        if self._signal and not outcome.causes:  # it came during a failure's stop, or the sweep
-            outcome = outcome._replace(causes=(self._signal,))
-        return nodes.conclude(outcome, self._interruption) if nodes else outcome
+            self._rendezvous = Rendezvous(plan.meeting, self._console, self._pause)
+            lasting.callback(self._rendezvous.close)
 
-    def _goes_on(self, plan: Plan, outcome: Outcome) -> bool:
-        kinds = {cause.kind for cause in outcome.causes} | {outcome.cause.kind}
-        if self._interruption() or outcome.survivors or kinds - {"failure", "lost", "resize"}:
-            return False
-        if "lost" in kinds and plan.meeting.backend == "static":
-            return False  # nothing can take the lost node's place
-        return outcome.cause.kind == "resize" or self._restarts < plan.max_restarts
+    def _pause(self, seconds: float = _PAUSE) -> None:
+        self._job.turn(seconds)
+        if self._job.state.stop:
+            raise Abandoned
+
+    def _find_place(self, held: ExitStack) -> variables.World:
+        self._pause(0)
+        plan, meeting, restarts = self._plan, self._plan.meeting, self._job.state.restarts
+        if self._rendezvous is None:
+            port = held.enter_context(variables.reserve_port(meeting.port)).getsockname()[1]
+            address = meeting.host or meeting.local_address
+            self._job.place(Placed(restarts=restarts))
+            return variables.World(
+                address or variables.LOOPBACK,
+                port,
+                plan.nprocs,
+                plan.nprocs,
+                meeting.run_id,
+                role=plan.role,
+                restarts=restarts,
+                max_restarts=plan.max_restarts,
+                private=not address,
+            )
+        from .._nodes.links import Links
+
+        met = self._rendezvous.meet(plan.nprocs, plan.role, restarts, plan.max_restarts)
+        world = met.world
+        self._links = Links(world.node, world.nodes, met.endpoint, met.token, self._loop.post)
+        held.callback(self._links.close)
+        self._job.place(Placed(world.first_rank, world.node, world.nodes, world.restarts))
+        if world.node == 0 and world.nodes < meeting.max_nodes:
+            held.callback(self._rendezvous.watch_for_newcomers(self._loop.post))
+        return world
+
+    # As the job's front end
+
+    def start_rank(self, spec: Spec, rank: RankProcess) -> Started:
+        assert self._starter is not None
+        return self._starter.start(spec, rank)
+
+    def on_action(self, action: Action) -> None:
+        if isinstance(action, Begin) and self._starter:
+            self._starter.streams.stopping = True
+        elif isinstance(action, Share) and self._links:
+            self._links.share(action.view)
+
+    def on_turn(self) -> None:
+        if self._children.adopts:
+            self._children.reap()
+
+    def spares(self, process: Process) -> bool:
+        return False

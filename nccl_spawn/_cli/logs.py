@@ -9,9 +9,10 @@ from contextlib import suppress
 from string import Template
 
 from .._protocol.messages import Spec
-from .._report.console import Console, Outlet
+from .._report import wording
+from .._report.console import Console, Writer
 from .._system.errors import UsageError
-from .._system.signals import background
+from .._system.threads import background
 from .plan import Logs
 
 _NAMES = {1: "stdout.log", 2: "stderr.log"}
@@ -41,9 +42,9 @@ def make_folder(logs: Logs, run_id: str, console: Console) -> str | None:
 class _Tee:
     """One stream of one rank, on its way to a file and to the terminal."""
 
-    def __init__(self, log: int, outlet: Outlet, prefix: bytes) -> None:
+    def __init__(self, log: int, writer: Writer, prefix: bytes) -> None:
         self.log: int | None = log
-        self.outlet = outlet
+        self.writer = writer
         self._prefix = prefix
         self._line = b""  # unfinished
         self._shown = 0  # how much of it is on the terminal
@@ -69,26 +70,26 @@ class _Tee:
         self._shown, self.due = len(self._line), None
 
     def finish_line(self) -> None:
-        if self._line or self.outlet.open_line is self:
+        if self._line or self.writer.open_line is self:
             self.feed(b"\n")
 
     def _show(self, lines: list[bytes]) -> None:
         parts = [line if line == b"\r" else self._prefix + line for line in lines]
         # If another rank broke in, the line starts again, so that it appears whole.
-        if self.outlet.open_line is self and (self._shown or lines[0] == b"\n"):
+        if self.writer.open_line is self and (self._shown or lines[0] == b"\n"):
             parts[0] = lines[0][self._shown :]
-        self.outlet.write(b"".join(parts), self, ends_line=lines[-1].endswith(b"\n"))
+        self.writer.write(b"".join(parts), self, ends_line=lines[-1].endswith(b"\n"))
 
 
-class Output:
+class RankStreams:
     """The streams of one attempt's ranks."""
 
     def __init__(
-        self, logs: Logs, folder: str | None, role: str, outlets: tuple[Outlet, Console]
+        self, logs: Logs, folder: str | None, role: str, writers: tuple[Writer, Console]
     ) -> None:
         self._logs, self._folder, self._role = logs, folder, role
-        self._outlets = dict(zip((1, 2), outlets, strict=True))
-        self._console = outlets[1]
+        self._writers = dict(zip((1, 2), writers, strict=True))
+        self._console = writers[1]
         self._tees: dict[int, _Tee] = {}
         self._thread: threading.Thread | None = None
         self._ending = False
@@ -113,7 +114,7 @@ class Output:
         )
         read_end, write_end = os.pipe()
         os.set_blocking(read_end, False)
-        self._tees[read_end] = _Tee(log, self._outlets[stream], os.fsencode(prefix))
+        self._tees[read_end] = _Tee(log, self._writers[stream], os.fsencode(prefix))
         return write_end
 
     def add_to_log(self, local_rank: int, traceback: str) -> None:
@@ -121,7 +122,7 @@ class Output:
         path = self.path(local_rank, _NAMES[2])
         if path and traceback and os.path.exists(path):
             with suppress(OSError), open(path, "a", errors="backslashreplace") as file:
-                file.write(traceback)
+                file.write(wording.inert(traceback))
 
     def start(self) -> None:
         if self._tees:
@@ -146,7 +147,7 @@ class Output:
             ready = [fd for fd, _ in poll.poll(0 if ending else 250)]
             # A slow reader holds the ranks back, as it would without us.
             flowing = [
-                fd for fd in ready if ending or self.stopping or not self._tees[fd].outlet.full
+                fd for fd in ready if ending or self.stopping or not self._tees[fd].writer.full
             ]
             if ready and not flowing:
                 time.sleep(0.02)
@@ -156,7 +157,7 @@ class Output:
                     self._close(fd)
             now = time.monotonic()
             for tee in self._tees.values():
-                if tee.due is not None and tee.due <= now and not tee.outlet.full:
+                if tee.due is not None and tee.due <= now and not tee.writer.full:
                     tee.show_unfinished()
         for fd in list(self._tees):
             self._close(fd)
@@ -173,7 +174,7 @@ class Output:
                 )
                 os.close(tee.log)
                 tee.log = None
-        if data and not (self.stopping and tee.outlet.full):
+        if data and not (self.stopping and tee.writer.full):
             tee.feed(data)
         return bool(data)
 

@@ -20,16 +20,34 @@ def main() -> NoReturn:
 
     # Until our handlers are in place. As PID 1, a signal that has none would be lost.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
-    from .launcher import Launcher
-
-    launcher = Launcher()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
-    try:
-        status = launcher.run(sys.argv[1:])
-    except UsageError as error:
-        launcher.console.say(f"error: {error}", alarm=True)
-        status = 2
-    launcher.flush(patient=status == 0)
+    status = _run(sys.argv[1:])
     if "torch" in sys.modules:  # a store's destructor can wait for a node that is gone
         os._exit(status)
     sys.exit(status)
+
+
+def _run(argv: list[str]) -> int:
+    from .._policy.events import Signalled
+    from .._report.console import Console
+    from .._supervisor.loop import Loop
+    from .._system.signals import PASSED, SHOW, STOPS
+    from .._system.titles import command_line, set_title
+    from . import flags
+    from .launcher import Launcher
+    from .plan import make_plan
+
+    console, loop = Console(), Loop()
+    loop.open()
+    signal.set_wakeup_fd(loop.wake_fd, warn_on_full_buffer=False)  # whichever thread takes it
+    for signum in (*STOPS, *PASSED, SHOW):
+        if signal.getsignal(signum) != signal.SIG_IGN:
+            signal.signal(signum, lambda signum, frame: loop.post(Signalled(signum)))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
+    try:
+        plan = make_plan(*flags.parse(argv), lambda text: console.say(f"warning: {text}"))
+        set_title("supervisor", command_line())
+        return Launcher(plan, loop, console).run()
+    except UsageError as error:
+        console.say(f"error: {error}", alarm=True)
+        console.flush()
+        return 2

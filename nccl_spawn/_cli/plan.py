@@ -8,13 +8,16 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import NamedTuple
 
+from .._nodes.terms import Meeting
 from .._protocol import settings
 from .._protocol.messages import Script
-from .._report import json_file as report
+from .._report import json_file
 from .._supervisor import variables
 from .._system.errors import UsageError
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
+_LARGEST = 10**9  # of any whole number; torch's timeouts overflow not far above
+_MOST_NODES = 1 << 16
 _RENDEZVOUS_KEYS = {
     "static": {"timeout"},
     "c10d": {
@@ -28,21 +31,6 @@ _RENDEZVOUS_KEYS = {
         *("keep_alive_interval", "keep_alive_max_attempt", "is_host"),
     },
 }
-
-
-class Meeting(NamedTuple):
-    """Where and how the nodes find each other."""
-
-    backend: str
-    host: str | None  # None: ours to choose
-    port: int  # 0: ours to choose
-    run_id: str
-    min_nodes: int
-    max_nodes: int
-    node_rank: int
-    local_address: str | None
-    options: dict[str, str]
-    interval: float
 
 
 class Logs(NamedTuple):
@@ -71,10 +59,12 @@ def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None])
         if value is not None and name != "report":
             settings.seconds("--" + name.replace("_", "-"), value)
     resolved = settings.resolve(**given)
-    report.check(resolved.report)
+    json_file.check(resolved.report)
     python = None if flags.no_python else os.environ.get("PYTHON_EXEC") or sys.executable
     if flags.no_python and (flags.module or flags.preload):
         raise UsageError(f"--no-python cannot go with {'-m' if flags.module else '--preload'}")
+    script = Script(command, bool(flags.module))
+    check_working_folder_for(python, script)
     if not shutil.which(python or command[0]):
         raise UsageError(f"cannot run {python or command[0]}: not found, or not executable")
     if python and not flags.module and not os.access(command[0], os.R_OK):
@@ -89,7 +79,7 @@ def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None])
     return Plan(
         resolved,
         nprocs,
-        Script(command, bool(flags.module)),
+        script,
         python,
         preload,
         _whole("--max-restarts", flags.max_restarts or "0"),
@@ -99,16 +89,29 @@ def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None])
     )
 
 
+def check_working_folder_for(python: str | None, script: Script) -> None:
+    """A command with a full path can do without one."""
+    if python or (os.sep in script.argv[0] and not os.path.isabs(script.argv[0])):
+        settings.check_working_folder()
+
+
+def _number(text: str) -> int | None:
+    """A whole number, or None. Python refuses to read thousands of digits, so those are cut."""
+    digits = text.strip()
+    return int(digits.lstrip("0")[:40] or 0) if digits.isdecimal() else None
+
+
 def _whole(name: str, text: str, highest: int | None = None) -> int:
-    if not text.strip().isdecimal() or (highest is not None and int(text) > highest):
+    number = _number(text)
+    if number is None or (highest is not None and number > highest):
         bounds = "0 or more" if highest is None else f"from 0 to {highest}"
-        raise UsageError(f"{name} must be a whole number, {bounds}, not {text!r}")
-    return int(text)
+        raise UsageError(f"{name} must be a whole number, {bounds}, not {settings.shown(text)}")
+    return min(number, _LARGEST)
 
 
 def _nprocs(text: str, python: str) -> int:
-    if text.lstrip("-").isdecimal() and not text.startswith("--"):
-        return settings.rank_count("--nproc-per-node", int(text))
+    if (number := _number(text.removeprefix("-"))) is not None:
+        return settings.rank_count("--nproc-per-node", -number if text[0] == "-" else number)
     if text not in ("gpu", "cpu", "auto"):
         raise UsageError(f"--nproc-per-node must be a number, gpu, cpu or auto, not {text!r}")
     gpus = 0 if text == "cpu" else _count_gpus(python)
@@ -128,14 +131,13 @@ def _count_gpus(python: str) -> int:
 
 
 def _node_range(text: str) -> tuple[int, int]:
-    parts = text.split(":")
-    if (
-        len(parts) > 2
-        or not all(map(str.isdecimal, parts))
-        or not 0 < int(parts[0]) <= int(parts[-1])
-    ):
-        raise UsageError(f"--nnodes must be N or MIN:MAX, with 1 <= MIN <= MAX, not {text!r}")
-    return int(parts[0]), int(parts[-1])
+    parts = [_number(part) or 0 for part in text.split(":")]
+    if len(parts) > 2 or not 0 < parts[0] <= parts[-1] <= _MOST_NODES:
+        raise UsageError(
+            f"--nnodes must be N or MIN:MAX, with 1 <= MIN <= MAX <= {_MOST_NODES}, "
+            f"not {settings.shown(text)}"
+        )
+    return parts[0], parts[-1]
 
 
 def _endpoint(text: str, default_port: int | None) -> tuple[str, int]:
@@ -209,9 +211,7 @@ def _options(text: str, backend: str, warn: Callable[[str], None]) -> dict[str, 
         if key not in _RENDEZVOUS_KEYS[backend]:
             warn(f"{key} in --rdzv-conf has no effect with the {backend} rendezvous")
             continue
-        if key != "is_host":
-            _whole(f"{key} in --rdzv-conf", value)
-        options[key] = value
+        options[key] = value if key == "is_host" else str(_whole(f"{key} in --rdzv-conf", value))
     return options
 
 

@@ -1,113 +1,192 @@
-"""Meets the other nodes through torchelastic's rendezvous. Only this imports torch."""
+"""Meets the other nodes, through torch's stores and rendezvous. Only this imports torch."""
 
 import json
 import logging
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-from .._cli.plan import Plan
+from .._policy.events import Event, NodeWaits
 from .._report import wording
 from .._report.console import Console
 from .._supervisor import variables
-from .._system.errors import LaunchError
-from .._system.signals import background
-from . import links as mesh
-from .nodes import Nodes
+from .._system.errors import LaunchError, UsageError
+from .._system.threads import background
+from . import gate, roll_call
+from .links import SILENCE
+from .terms import Arrival, Meeting, common_terms
 
-T = TypeVar("T")
 _NOTICE_AFTER = 15.0
+_LINGER = 1.0  # the store may be ours, and the others have yet to read why they cannot run
 
 
-class Cluster:
-    def __init__(self, plan: Plan, console: Console, check_interrupt: Callable[[], None]) -> None:
-        self._plan, self._meeting = plan, plan.meeting
-        self._console, self._check_interrupt = console, check_interrupt
-        host = self._meeting.host or variables.LOOPBACK
-        self._host = host
-        self._endpoint = (
-            f"[{host}]:{plan.meeting.port}" if ":" in host else f"{host}:{plan.meeting.port}"
-        )
-        self._static = plan.meeting.backend == "static"
-        self._handler: Any = None
-        self._store: Any = None
+class Round(NamedTuple):
+    world: variables.World
+    endpoint: socket.socket  # node 0's listener, or another node's connection to it
+    token: bytes
+
+
+class Rendezvous:
+    def __init__(self, meeting: Meeting, console: Console, pause: Callable[[], None]) -> None:
+        """`pause` waits a moment, and raises if the job has been stopped."""
+        self._meeting, self._console, self._pause = meeting, console, pause
+        host = self._host = meeting.host or variables.LOOPBACK
+        self._address = f"[{host}]:{meeting.port}" if ":" in host else f"{host}:{meeting.port}"
+        self._static = meeting.backend == "static"
+        self._handler: Any = None  # c10d's
+        self._store: Any = None  # the one at the meeting's address
+        self._ranks_store: Any = None
         self._round = 0
-        if self._static and plan.meeting.node_rank == 0:
-            variables.reserve_port(plan.meeting.port).close()
+        self._errors: list[Exception] = []
+        if self._static and meeting.node_rank == 0:
+            try:
+                variables.reserve_port(meeting.port).close()
+            except UsageError as error:
+                raise UsageError(f"{error}. Or does another launcher have --node-rank 0?") from None
         # For this process only: the ranks' environment has been copied already.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # we report the errors, once
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # each attempt gets a fresh one
 
-    def meet(self, restarts: int) -> tuple[variables.World, Nodes]:
-        world, nodes = self._interruptibly(lambda: self._meet(restarts))
-        if world.node == 0 and world.nodes < self._meeting.max_nodes:
-            background("newcomers", lambda: self._watch_for_newcomers(nodes))
-        return world, nodes
-
-    def close(self) -> None:
-        if self._handler and self._round:
-            background("rendezvous", self._shut_down).join(2)
-
-    def _shut_down(self) -> None:
-        with suppress(Exception):  # its host may have left already
-            self._handler.shutdown()
-
-    def _interruptibly(self, work: Callable[[], T]) -> T:
+    def meet(self, nprocs: int, role: str, restarts: int, max_restarts: int) -> Round:
         """torch's calls take no signals, so they run on a thread that we can walk away from."""
-        results: list[T] = []
-        errors: list[Exception] = []
-
-        def run() -> None:
-            try:
-                results.append(work())
-            except Exception as error:
-                errors.append(error)
-
-        thread, notice = background("rendezvous", run), time.monotonic() + _NOTICE_AFTER
-        while thread.is_alive():
-            self._check_interrupt()
-            thread.join(0.05)
+        terms = common_terms(self._meeting, max_restarts)
+        own = Arrival(os.uname().nodename, self._meeting.node_rank, terms, nprocs, role, restarts)
+        rounds: list[Round] = []
+        self._in_background(lambda: rounds.append(self._meet(own, max_restarts)))
+        notice = time.monotonic() + _NOTICE_AFTER
+        while not rounds and not self._errors:
+            self._pause()
             if time.monotonic() > notice:
                 notice = float("inf")
-                self._console.say(f"waiting for the other nodes at {self._endpoint}")
-        if errors:
-            first_line = str(errors[0]).strip().partition("\n")[0]
-            reason = wording.printable(first_line) or type(errors[0]).__name__
-            raise LaunchError(f"the rendezvous at {self._endpoint} failed: {reason}")
-        return results[0]
+                self._console.say(f"waiting for the other nodes at {self._address}")
+        if rounds:
+            self._errors.clear()
+            return rounds[0]
+        error = self._errors[0]
+        if isinstance(error, roll_call.Disagreement):
+            time.sleep(_LINGER)
+            raise LaunchError(f"the nodes disagree: {error}")
+        reason = wording.printable(str(error).strip().partition("\n")[0]) or type(error).__name__
+        raise LaunchError(f"the rendezvous at {self._address} failed: {reason}")
 
-    def _create_handler(self) -> Any:
-        from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
+    def watch_for_newcomers(self, post: Callable[[Event], None]) -> Callable[[], None]:
+        """Return what ends the watch."""
+        over = threading.Event()
+
+        def watch() -> None:
+            with suppress(Exception):  # without the store nobody can join, and the job can go on
+                while not over.wait(max(self._meeting.interval, 0.01)):
+                    if self._handler.num_nodes_waiting() and not over.is_set():
+                        post(NodeWaits())
+
+        background("newcomers", watch)
+        return over.set
+
+    def close(self) -> None:
+        if self._handler and self._round:  # its host may have left already
+            self._in_background(self._handler.shutdown).join(2)
+
+    def _in_background(self, work: Callable[[], object]) -> threading.Thread:
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._errors.append(error)
+
+        return background("rendezvous", run)
+
+    def _meet(self, own: Arrival, max_restarts: int) -> Round:
+        store, node, roster = self._gather_static(own) if self._static else self._gather_c10d(own)
+        if node == 0:
+            address = self._own_address()
+            endpoint = gate.listen(address)
+            ports = self._host_store(address), endpoint.getsockname()[1]
+            store.set("hub", json.dumps([address, *ports, gate.new_token().hex()]))
+        address, port, hub_port, token = json.loads(store.get("hub"))
+        if node != 0:
+            endpoint = socket.create_connection((address, hub_port), timeout=SILENCE)
+            endpoint.sendall(gate.greeting(bytes.fromhex(token), node))
+        self._round += 1
+
+        def ranks(nodes: list[Arrival], role: str | None = None) -> int:
+            return sum(each.nprocs for each in nodes if role in (None, each.role))
+
+        world = variables.World(
+            address,
+            port,
+            own.nprocs,
+            ranks(roster),
+            self._meeting.run_id,
+            first_rank=ranks(roster[:node]),
+            node=node,
+            nodes=len(roster),
+            role=own.role,
+            role_first_rank=ranks(roster[:node], own.role),
+            role_size=ranks(roster, own.role),
+            restarts=max(each.restarts for each in roster),
+            max_restarts=max_restarts,
+            agent_store=True,
+        )
+        return Round(world, endpoint, bytes.fromhex(token))
+
+    def _gather_static(self, own: Arrival) -> tuple[Any, int, list[Arrival]]:
+        from torch.distributed import PrefixStore
+
+        if self._store is None:
+            seconds = int(self._meeting.options.get("timeout", 600))
+            if own.node != 0:
+                self._await_host(seconds)
+            self._store = self._open_store(own.node == 0, seconds)
+        store = PrefixStore(f"nccl_spawn/{self._round}", self._store)
+        return store, own.node, roll_call.take_static(store, own, self._meeting.max_nodes)
+
+    def _gather_c10d(self, own: Arrival) -> tuple[Any, int, list[Arrival]]:
+        from torch.distributed import PrefixStore
+
+        if self._handler is None:
+            seconds = int(self._meeting.options.get("read_timeout", 60))
+            self._handler = self._create_handler(seconds)
+            self._store = self._open_store(False, seconds)
+            side = PrefixStore(f"nccl_spawn/terms/{self._meeting.run_id}", self._store)
+            roll_call.check_terms(side, own)
+            self._in_background(lambda: roll_call.await_refusal(side, lambda: self._round > 0))
+        met = self._handler.next_rendezvous()
+        store, node, nodes = (
+            met if isinstance(met, tuple) else (met.store, met.rank, met.world_size)
+        )
+        store = PrefixStore("nccl_spawn", store)
+        return store, node, roll_call.take_elastic(store, own._replace(node=node), nodes)
+
+    def _open_store(self, hosted: bool, seconds: int) -> Any:
+        from torch.distributed import TCPStore
+
+        where = self._host, self._meeting.port
+        return TCPStore(*where, None, hosted, timedelta(seconds=seconds), False, multi_tenant=True)
+
+    def _create_handler(self, seconds: int) -> Any:
+        from torch.distributed.elastic.rendezvous import RendezvousParameters, registry, utils
 
         logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
         meeting = self._meeting
-        options = {**meeting.options, **({"rank": meeting.node_rank} if self._static else {})}
-        sizes = meeting.min_nodes, meeting.max_nodes
         parameters = RendezvousParameters(
             meeting.backend,
-            self._endpoint,
+            self._address,
             meeting.run_id,
-            *sizes,
+            meeting.min_nodes,
+            meeting.max_nodes,
             meeting.local_address,
-            **options,
+            **meeting.options,
         )
-        if not self._may_host(parameters):
-            key, default = ("timeout", 600) if self._static else ("read_timeout", 60)
-            self._await_host(int(meeting.options.get(key, default)))
-        return registry.get_rendezvous_handler(parameters)
-
-    def _may_host(self, parameters: Any) -> bool:
-        from torch.distributed.elastic.rendezvous import utils
-
-        if self._static:
-            return self._meeting.node_rank == 0
         is_ours = getattr(utils, "_matches_machine_hostname", lambda host: True)
         told = parameters.get_as_bool("is_host")
-        return bool(is_ours(self._host) if told is None else told)
+        if not (is_ours(self._host) if told is None else told):
+            self._await_host(seconds)
+        return registry.get_rendezvous_handler(parameters)
 
     def _await_host(self, seconds: int) -> None:
         """torch would wait twice as long, back off by seconds, and not say what went wrong."""
@@ -118,59 +197,9 @@ class Cluster:
                 return
             except OSError as error:
                 if time.monotonic() > deadline:
-                    raise LaunchError(
-                        f"no answer in {seconds} s ({error.strerror or error})"
-                    ) from None
+                    reason = error.strerror or error
+                    raise LaunchError(f"no answer in {seconds} s ({reason})") from None
             time.sleep(0.1)
-
-    def _meet(self, restarts: int) -> tuple[variables.World, Nodes]:
-        from torch.distributed import PrefixStore
-
-        self._handler = self._handler or self._create_handler()
-        met = self._handler.next_rendezvous()
-        store, node, count = (
-            met if isinstance(met, tuple) else (met.store, met.rank, met.world_size)
-        )
-        # A static rendezvous hands out the same keys each round.
-        store = PrefixStore(f"nccl_spawn/{self._round * self._static}", store)
-        plan, run_id = self._plan, self._meeting.run_id
-        store.set(f"node/{node}", json.dumps([plan.nprocs, plan.role, restarts]))
-        roster = [json.loads(store.get(f"node/{other}")) for other in range(count)]
-        if node == 0:
-            address = self._own_address()
-            endpoint = mesh.listen(address)
-            hub = [
-                address,
-                self._host_store(address),
-                endpoint.getsockname()[1],
-                os.urandom(16).hex(),
-            ]
-            store.set("hub", json.dumps(hub))
-        address, port, hub_port, token = json.loads(store.get("hub"))
-        if node != 0:
-            endpoint = socket.create_connection((address, hub_port), timeout=mesh.SILENCE)
-        self._round += 1
-
-        def ranks(nodes: list[Any], role: str | None = None) -> int:
-            return sum(size for size, its_role, _ in nodes if role in (None, its_role))
-
-        world = variables.World(
-            address,
-            port,
-            plan.nprocs,
-            ranks(roster),
-            run_id,
-            first_rank=ranks(roster[:node]),
-            node=node,
-            nodes=count,
-            role=plan.role,
-            role_first_rank=ranks(roster[:node], plan.role),
-            role_size=ranks(roster, plan.role),
-            restarts=max(each for _, _, each in roster),
-            max_restarts=plan.max_restarts,
-            agent_store=True,
-        )
-        return world, Nodes(mesh.Mesh(node, count, token, endpoint))
 
     def _own_address(self) -> str:
         if self._static or self._host in ("localhost", variables.LOOPBACK):
@@ -183,12 +212,5 @@ class Cluster:
 
         if self._static and self._round == 0:
             return self._meeting.port  # the rendezvous's own, as under torchrun
-        self._store = TCPStore(address, 0, None, True, timedelta(seconds=60), False)
-        return int(self._store.port)
-
-    def _watch_for_newcomers(self, nodes: Nodes) -> None:
-        with suppress(Exception):  # without the store nobody can join, and the job can go on
-            while not nodes.closed:
-                time.sleep(max(self._meeting.interval, 0.01))
-                if not nodes.closed and self._handler.num_nodes_waiting():
-                    nodes.resize()
+        self._ranks_store = TCPStore(address, 0, None, True, timedelta(seconds=60), False)
+        return int(self._ranks_store.port)

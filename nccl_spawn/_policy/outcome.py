@@ -1,12 +1,21 @@
 """How a job ended, and who is to blame."""
 
 import signal
-from collections.abc import Iterable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .._protocol.messages import Frame
 from .._system.sweep import Leftover
+
+# docs/report.md says what each means. "remote": another node has begun the stop, and has the cause.
+Reason = Literal[
+    "signal", "failure", "timeout", "caller", "launch", "internal", "remote", "lost", "resize"
+]
+End = Literal[
+    "finished", "raised", "exited", "signalled", "stopped", "killed", "hung", "not_started"
+]
+# Any other cause beats these. A node is often lost to a signal, and a resize is no way to end.
+_WEAK = {"resize": 1, "lost": 2}
 
 
 class Blame(IntEnum):
@@ -21,8 +30,7 @@ class Blame(IntEnum):
 class RankEnd(NamedTuple):
     rank: int
     pid: int | None
-    # finished, raised, exited, signalled, stopped, killed, hung or not_started
-    end: str
+    end: End
     exit_code: int | None  # negative for a signal
     blame: int = Blame.NONE
     at: float = 0.0  # time.time(), so that nodes can be compared
@@ -36,7 +44,7 @@ class RankEnd(NamedTuple):
 
 
 class Cause(NamedTuple):
-    kind: str  # success, or a Reason other than "remote"
+    kind: Reason | Literal["success"]
     at: float = 0.0
     signum: int | None = None
     rank: int | None = None
@@ -54,10 +62,14 @@ class Gpu(NamedTuple):
 class Outcome(NamedTuple):
     causes: tuple[Cause, ...] = ()  # other than failed ranks
     ranks: tuple[RankEnd, ...] = ()
-    times: tuple[tuple[str, float], ...] = ()
     leftovers: tuple[Leftover, ...] = ()
     survivors: tuple[Leftover, ...] = ()
     gpus: tuple[Gpu, ...] = ()
+    nodes_with_survivors: tuple[int, ...] = ()  # other than this one
+
+    @property
+    def leaks(self) -> bool:
+        return bool(self.survivors or self.nodes_with_survivors)
 
     @property
     def failures(self) -> list[RankEnd]:
@@ -67,7 +79,7 @@ class Outcome(NamedTuple):
 
     @property
     def cause(self) -> Cause:
-        stops = sorted(self.causes, key=lambda cause: (cause.kind == "lost", cause.at))
+        stops = sorted(self.causes, key=lambda cause: (_WEAK.get(cause.kind, 0), cause.at))
         for rank in self.failures[:1]:
             if not stops or (rank.blame == Blame.OWN and rank.at < stops[0].at):
                 return Cause("failure", rank.at, rank=rank.rank)
@@ -83,11 +95,4 @@ class Outcome(NamedTuple):
             return 128 + (cause.signum or signal.SIGTERM)
         if cause.kind == "timeout":
             return 124
-        return int(cause.kind != "success" or bool(self.survivors))
-
-    def with_others(self, others: "Iterable[Outcome]") -> "Outcome":
-        """Add other nodes' causes and ranks, so that every node comes to the same verdict."""
-        causes, ranks = self.causes, self.ranks
-        for other in others:
-            causes, ranks = causes + other.causes, ranks + other.ranks
-        return self._replace(causes=causes, ranks=tuple(sorted(ranks, key=lambda r: r.rank)))
+        return int(cause.kind != "success" or self.leaks)

@@ -1,12 +1,34 @@
-"""The policy's vocabulary: its state, the events that it is fed and the actions that it orders."""
+"""All that is known about a job.
 
+Times here are the job's own: the monotonic clock less the time that the job spent frozen. Those
+marked "monotonic" are the clock's, to be compared with what ranks report.
+"""
+
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from .._protocol.messages import Progress
+from .._protocol.messages import Ended, Failure, Frame, Progress, Stack
+from .._protocol.records import record
 from .._protocol.settings import Settings
+from .outcome import Cause, Outcome, Reason
 
-# "remote": another node has begun the stop. "lost": it cannot be reached. "resize": one joins.
-Reason = Literal["signal", "failure", "timeout", "caller", "launch", "remote", "lost", "resize"]
+# Each attempt goes through the first four. It prepares until it is placed among the nodes, and
+# concludes until the other nodes have said how they ended.
+Phase = Literal["preparing", "running", "sweeping", "concluding", "over"]
+# Why the ranks' stacks are wanted: a user asked, the timeout has passed, or a kill is due.
+Occasion = Literal["asked", "timeout", "kill"]
+
+
+class Rules(NamedTuple):
+    """What is fixed for the whole job."""
+
+    settings: Settings
+    nprocs: int
+    watchdogs: bool = True  # false for commands that do not run our code
+    needs_results: bool = False
+    max_restarts: int = 0
+    replaces_lost_nodes: bool = False
+    host: str = ""
 
 
 class Stop(NamedTuple):
@@ -14,31 +36,65 @@ class Stop(NamedTuple):
     signum: int  # what the ranks are sent
     at: float
     grace: float
-    rank: int | None = None  # the rank that was signalled, if the launcher was not
 
 
-class Rank(NamedTuple):
-    alive: bool = True
-    handlers: frozenset[int] = frozenset()
+class Death(NamedTuple):
+    """What was learnt from a rank's process when it ended."""
+
+    code: int | None  # negative for a signal; None if the caller ignores SIGCHLD
+    peak_memory: int | None = None
+    crash: tuple[Frame, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class RankState(NamedTuple):
+    pid: int
+    ready: bool = False  # its watchdog has started
+    mute: bool = False  # it has no channel, or none any more
     cooperates: bool = False
     debugging: bool = False
-    heard: tuple[tuple[int, float], ...] = ()  # signals from others, with when they came
-    expected: tuple[int, ...] = ()  # signals from us that it has not yet heard
-    signalled: bool = False
-    taken: bool = False
-    ended: bool = False
-    failed: bool = False
-    teardown: bool = False
-    final: bool = False
     progress: Progress = Progress({})
     busy_at: float = 0.0  # when it last had GPU work queued
+
+    # Signals
+    handlers: frozenset[int] = frozenset()
+    heard: tuple[tuple[int, float], ...] = ()  # from others, with when they came
+    expected: tuple[int, ...] = ()  # from us, and not yet heard
+    signalled: bool = False
+    taken: bool = False
+    handled_at: float | None = None  # monotonic: its own handler last ran, before any stop
+    reached_at: float | None = None  # monotonic: the stop reached the user's code
+
+    # Force
     stranded_since: float | None = None
     cut: bool = False
     abort_at: float | None = None
     aborted: bool = False
+    overdue: bool = False  # it is to be killed, once its stack has been shown
+    killed_at: float | None = None
+
+    # Stacks
+    asked: bool = False  # it owes us one
+    last_seen: tuple[Frame, ...] = ()  # at the timeout, or before a kill
+
+    # Its end
+    unwinding: Failure | None = None
+    ended: Ended | None = None
+    teardown: bool = False
+    final: bool = False
     holds_nccl: bool = False
     holds_store: bool = False
-    killed_at: float | None = None
+    death: Death | None = None
+    died_at: float = 0.0  # monotonic
+    ended_in_stop: bool = False
+
+    @property
+    def alive(self) -> bool:
+        return self.death is None
+
+    @property
+    def failed(self) -> bool:
+        return self.ended is not None and (self.ended.interrupted or bool(self.ended.failure))
 
 
 class Peer(NamedTuple):
@@ -48,93 +104,78 @@ class Peer(NamedTuple):
     progress: Progress
 
 
+@record
+class NodeView(NamedTuple):
+    """What a node tells the others of itself."""
+
+    stop: int | None = None  # the signal that their ranks are to get
+    closing: bool = False  # none of its ranks is doing the user's work any more
+    peers: tuple[Peer, ...] = ()
+    steps: int | None = None  # the most calls of should_stop() that one of its ranks has made
+    end: Outcome | None = None
+
+
+class Inspection(NamedTuple):
+    """A picture of the ranks that is being taken."""
+
+    occasions: frozenset[Occasion]
+    began: float
+    stacks: Mapping[int, Stack]
+    stage: Literal["asking", "dumping", "reading"] = "asking"
+    silent: frozenset[int] = frozenset()  # ranks whose watchdogs did not answer
+
+
 class State(NamedTuple):
-    settings: Settings
-    ranks: tuple[Rank, ...]
+    rules: Rules
     started: float
+    frozen: float = 0.0
+    restarts: int = 0
+    phase: Phase = "preparing"
+
+    node: int = 0
+    first_rank: int | None = None
+    ranks: tuple[RankState, ...] = ()  # those launched so far, by local rank
+
     joining_since: float | None = None  # a failure stops the peers only while the caller joins
     grace_period: float | None = None
     failed_at: float | None = None
     stop: Stop | None = None
+    causes: tuple[Cause, ...] = ()  # with monotonic times
     interrupt: tuple[str, float] | None = None  # the source and time of the first Ctrl-C
     debugger_interrupt: tuple[str, float] | None = None
     impatient: bool = False
     noticed: bool = False
     passing: tuple[tuple[int, float], ...] = ()
     closing_since: float | None = None
-    remote: tuple[Peer, ...] = ()
-    remote_closing: bool = True
-    over: bool = False
+    inspection: Inspection | None = None
 
+    steps: int | None = None
+    last_step: int | None = None
 
-# Events
+    others: Mapping[int, NodeView] = {}
+    lost: Mapping[int, Cause] = {}
+    shared: NodeView = NodeView()  # what the others were last told
 
+    swept: Outcome | None = None  # this node's ranks and what they left, with no causes
+    swept_at: float = 0.0
+    epoch: float = 0.0  # time.time() less time.monotonic()
 
-class Tick(NamedTuple):
-    """Time has passed, or a batch of events is complete."""
+    def with_rank(self, index: int, rank: RankState) -> "State":
+        return self._replace(ranks=(*self.ranks[:index], rank, *self.ranks[index + 1 :]))
 
+    def number(self, index: int) -> int:
+        """A local rank's number in the whole job."""
+        return (self.first_rank or 0) + index
 
-class Signalled(NamedTuple):
-    signum: int
-    source: str = "handler"  # one Ctrl-C can reach us twice, through a handler and the relay
+    def monotonic(self, now: float) -> float:
+        return now + self.frozen
 
+    @property
+    def launching(self) -> bool:
+        """Whether another rank is to be launched."""
+        return self.phase == "running" and not self.stop and len(self.ranks) < self.rules.nprocs
 
-class Halt(NamedTuple):
-    reason: Reason
-    signum: int
-
-
-class Joining(NamedTuple):
-    active: bool
-    grace_period: float | None = None
-
-
-class Said(NamedTuple):
-    rank: int
-    message: object
-
-
-class Exited(NamedTuple):
-    rank: int
-    code: int | None  # None if it never started
-
-
-class Remote(NamedTuple):
-    peers: tuple[Peer, ...]
-    closing: bool
-
-
-Event = Tick | Signalled | Halt | Joining | Said | Exited | Remote
-
-
-# Actions
-
-
-class Begin(NamedTuple):
-    stop: Stop
-
-
-class Send(NamedTuple):
-    rank: int
-    signum: int
-
-
-class Tell(NamedTuple):
-    rank: int
-    message: object
-
-
-class Show(NamedTuple):
-    heading: str
-
-
-class Notice(NamedTuple):
-    ranks: tuple[int, ...]
-
-
-class Kill(NamedTuple):
-    rank: int
-
-
-Action = Begin | Send | Tell | Show | Notice | Kill
-Result = tuple[State, tuple[Action, ...]]
+    @property
+    def closing(self) -> bool:
+        """Whether no rank of this node is doing the user's work any more."""
+        return not self.launching and all(rank.teardown or not rank.alive for rank in self.ranks)

@@ -1,57 +1,101 @@
-"""Tells a rank that waits in vain from one that is working.
+"""Who waits for whom, from how many operations each rank has entered in each group.
 
-A rank is stranded when it waits for a collective that a peer will never enter.
+A rank waits for the peers that are behind it. That tells a stop which ranks wait in vain, and the
+user where a hang is.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from .._protocol.messages import Progress
+from .._protocol import frames
+from .._protocol.groups import Counts, GroupKey
+from .._protocol.messages import Frame, Progress, Stack
 from .state import Peer
 
+_POINT_TO_POINT = {"send", "recv", "isend", "irecv", "batch_isend_irecv"}
 
-class Horizon:
-    """How far each group can still get, given the ranks that are gone or were interrupted."""
+
+def _slowest(peers: Iterable[Counts]) -> Counts:
+    """How far each group gets without these peers' help."""
+    lowest: Counts = {}
+    for counts in peers:
+        for key, count in counts.items():
+            lowest[key] = min(count, lowest.get(key, count))
+    return lowest
+
+
+def _is_ahead(counts: Counts, of: Counts, key: GroupKey) -> bool:
+    return key in of and counts.get(key, 0) > of[key]
+
+
+class Stranding:
+    """A rank is stranded when it waits for a collective that a peer will never enter."""
 
     def __init__(self, peers: Sequence[Peer]) -> None:
-        self._vanished = any(not peer.alive and not peer.progress.left for peer in peers)
-        self._left: dict[str, int] = {}
-        self._interrupted: dict[str, int] = {}
+        self._vanished = any(not alive and not each.left for alive, each in peers)
+        self._left = _slowest(each.counts for _, each in peers if each.left)
+        self._interrupted = _slowest(each.interrupted or {} for _, each in peers)
         self._blocked = [
-            peer.progress
-            for peer in peers
-            if peer.alive and peer.progress.waiting and len(peer.progress.counts) > 1
+            each.counts
+            for alive, each in peers
+            if alive and each.waiting and each.busy and len(each.counts) > 1
         ]
-        for _, progress in peers:
-            _lower(self._left, progress.counts if progress.left else {})
-            _lower(self._interrupted, progress.interrupted or {})
 
-    def stranded_in(self, rank: Progress) -> set[str]:
-        """The backends, "nccl" or "gloo", in which the rank is stranded."""
+    def backends_of(self, rank: Progress) -> set[str]:
+        """Those, "nccl" or "gloo", in which the rank is stranded."""
         if not rank.waiting:
             return set()
-        return {key.partition(":")[0] for key in rank.counts if self._is_stranded(rank, key)}
+        return {key.backend for key in rank.counts if self._is_stranded(rank, key)}
 
-    def _is_stranded(self, rank: Progress, key: str) -> bool:
-        count = rank.counts[key]
-        left_behind = self._vanished or count > self._left.get(key, count)
-        if not key.startswith("nccl"):
+    def _is_stranded(self, rank: Progress, key: GroupKey) -> bool:
+        left_behind = self._vanished or _is_ahead(rank.counts, self._left, key)
+        if key.backend != "nccl":
             # Gloo also counts sends and receives, so live ranks can differ with no fault.
             return left_behind
         # Ranks interrupted at the same point may go on to save together.
-        reached = count if rank.interrupted is None else rank.interrupted.get(key, 0)
-        overshot = reached > self._interrupted.get(key, reached)
-        return rank.busy and (left_behind or overshot or self._is_crossed(rank, key))
+        reached = rank.counts if rank.interrupted is None else rank.interrupted
+        overshot = _is_ahead(reached, self._interrupted, key)
+        return rank.busy and (left_behind or overshot or self._is_crossed(rank.counts, key))
 
-    def _is_crossed(self, rank: Progress, key: str) -> bool:
+    def _is_crossed(self, counts: Counts, key: GroupKey) -> bool:
         """Whether it waits for a peer that waits for it in another group."""
         return any(
-            peer.busy
-            and peer.counts.get(key, rank.counts[key]) < rank.counts[key]
-            and any(count > rank.counts.get(other, count) for other, count in peer.counts.items())
+            _is_ahead(counts, peer, key) and any(_is_ahead(peer, counts, other) for other in peer)
             for peer in self._blocked
         )
 
 
-def _lower(lowest: dict[str, int], counts: dict[str, int]) -> None:
-    for key, count in counts.items():
-        lowest[key] = min(count, lowest.get(key, count))
+class Absence(NamedTuple):
+    """A collective that some ranks have entered, and others have not."""
+
+    group: GroupKey
+    collective: int
+    entered: tuple[int, ...]
+    absent: Mapping[int, str]  # by rank: where it is instead
+
+
+def absences(stacks: Mapping[int, Stack]) -> list[Absence]:
+    slowest = _slowest(stack.counts for stack in stacks.values())
+    found = []
+    for key, count in slowest.items():
+        members = {rank: stack for rank, stack in stacks.items() if key in stack.counts}
+        ahead = {r: stack for r, stack in members.items() if _is_ahead(stack.counts, slowest, key)}
+        if not ahead:
+            continue
+        absent = {r: frames.where(stack.frames) for r, stack in members.items() if r not in ahead}
+        # Gloo's count includes sends and receives, so believe it only where the stacks agree.
+        if key.backend != "gloo" or all(
+            stack.counts[key] == count + 1
+            and _is_in_collective(stack)
+            and frames.where(stack.frames) not in absent.values()
+            for stack in ahead.values()
+        ):
+            found.append(Absence(key, count + 1, tuple(ahead), absent))
+    return found
+
+
+def _is_in_collective(stack: Stack) -> bool:
+    top = stack.frames[-1] if stack.frames else Frame("", 0, "")
+    within = re.search(r"/torch/(distributed|autograd|nn/parallel)/", top.file)
+    return bool(within) and top.function not in _POINT_TO_POINT

@@ -4,44 +4,20 @@ Each message is one packet. So threads and signal handlers need no lock to send,
 never leaves half a message, and Python's one-byte signal wake-ups can share the socket.
 """
 
+import errno
 import os
 import pickle
 import select
 import socket
 from collections.abc import Iterator, Sequence
 
+from .._system.descriptors import file_holding, take_contents
 from .messages import Heard
 
 _PACKET = 32 * 1024
 _IN_FILE = b"in file"
-
-
-def anonymous_file() -> int:
-    """A file with no name, so that nothing is left to clean up."""
-    try:
-        return os.memfd_create("nccl_spawn")
-    except (AttributeError, OSError):
-        import tempfile
-
-        with tempfile.TemporaryFile() as file:
-            return os.dup(file.fileno())
-
-
-def file_holding(data: bytes | memoryview) -> int:
-    fd = anonymous_file()
-    try:
-        with open(fd, "wb", closefd=False) as file:
-            file.write(data)
-    except BaseException:
-        os.close(fd)
-        raise
-    return fd
-
-
-def take_contents(fd: int) -> bytes:
-    with open(fd, "rb") as file:
-        file.seek(0)
-        return file.read()
+_MOST_FDS = 16
+_BATCH = 1024  # more packets than the socket can hold
 
 
 class Channel:
@@ -51,6 +27,7 @@ class Channel:
         self._socket.set_inheritable(False)
         self.fd = fd
         self.ended = False
+        self._was_reset = False
         self.received_fds: list[int] = []
 
     @staticmethod
@@ -91,25 +68,35 @@ class Channel:
         poll.poll(1000 * seconds)
 
     def receive(self) -> Iterator[object]:
-        """The messages that have arrived."""
-        while not self.ended:
+        """The messages that have arrived. One call takes a bounded number, whatever is sent."""
+        for _ in range(_BATCH):
+            if self.ended:
+                return
             try:
-                data, fds, _, _ = socket.recv_fds(self._socket, _PACKET, 8)
+                data, fds, _, _ = socket.recv_fds(self._socket, _PACKET, _MOST_FDS)
             except BlockingIOError:
                 return
-            except ConnectionResetError:
-                continue  # the peer left ours unread; its own are still to come
-            except OSError:
+            except OSError as error:
+                # The peer left our messages unread. Linux says so once, and then gives us the
+                # peer's own. gVisor says so for ever.
+                if isinstance(error, ConnectionResetError) and not self._was_reset:
+                    self._was_reset = True
+                    continue
                 data, fds = b"", []
             if data == _IN_FILE:
-                if not fds:  # the kernel drops them when we are out of descriptors
-                    continue
+                if not fds:
+                    raise OSError(errno.EMFILE, "no descriptor is left for a rank's message")
                 data = take_contents(fds.pop())
             self.received_fds += fds
             if not data:
                 self.ended = True
             else:
                 yield Heard(data[0]) if len(data) == 1 else pickle.loads(data)
+
+    def detach(self) -> None:
+        """End the use of the descriptor, without closing it."""
+        self.ended = True
+        self._socket.detach()
 
     def close(self) -> None:
         self.ended = True

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from .._system.process import Process
 from .._system.tree import Marker
-
-# How many operations a rank has entered in each group, by "backend:name:digest of its ranks".
-Counts = dict[str, int]
+from .groups import Counts
+from .records import record
 
 
 class Frame(NamedTuple):
@@ -15,6 +14,7 @@ class Frame(NamedTuple):
     function: str
 
 
+@record
 class Failure(NamedTuple):
     at: float  # time.monotonic(), which all processes of a machine share
     exit_code: int
@@ -27,6 +27,7 @@ class Failure(NamedTuple):
 # From the supervisor.
 
 
+@record
 class Spec(NamedTuple):
     """What a rank must know before any of the user's code runs."""
 
@@ -42,18 +43,34 @@ class Spec(NamedTuple):
     keep_store: bool = False  # a store's host stays until its peers are done
 
 
+class RankFds(NamedTuple):
+    """The descriptors that a rank is started with."""
+
+    channel: int
+    # The supervisor's end, only to be held. With the supervisor dead, Python could otherwise not
+    # write a signal's wake-up to the channel, and would print an error for each.
+    channel_peer: int
+    tether: int  # a pipe that hangs up when the job is over, or its supervisor calls exec
+    step_counter: int
+    dump: int  # faulthandler's file
+
+
+@record
 class Watch(NamedTuple):
     """A stop has begun: report progress from now on."""
 
 
+@record
 class Abort(NamedTuple):
     gloo_only: bool = False
 
 
+@record
 class Release(NamedTuple):
     """The answer to Holding."""
 
 
+@record
 class Inspect(NamedTuple):
     """Asks for a Stack."""
 
@@ -61,18 +78,21 @@ class Inspect(NamedTuple):
 # From a rank.
 
 
+@record
 class Heard(NamedTuple):
     """A signal arrived. Python's C-level handler writes this, so it needs no GIL."""
 
     signum: int
 
 
+@record
 class Handlers(NamedTuple):
     """The stop signals that the user's code handles or ignores."""
 
     signums: frozenset[int]
 
 
+@record
 class Taken(NamedTuple):
     """The main thread has run a handler."""
 
@@ -81,20 +101,24 @@ class Taken(NamedTuple):
     at: float = 0.0
 
 
+@record
 class Raised(NamedTuple):
     """Our handler has raised on the main thread."""
 
     at: float = 0.0
 
 
+@record
 class Cooperates(NamedTuple):
     """The rank calls should_stop()."""
 
 
+@record
 class Debugging(NamedTuple):
     active: bool
 
 
+@record
 class Progress(NamedTuple):
     counts: Counts
     left: bool = False  # it ended its function or entered destroy
@@ -104,12 +128,14 @@ class Progress(NamedTuple):
     where: str = ""
 
 
+@record
 class Unwinding(NamedTuple):
     """The exception in flight in destroy, or None once it has turned out to be handled."""
 
     failure: Failure | None
 
 
+@record
 class Ended(NamedTuple):
     """The function or script is over. Threads and atexit handlers may still be working."""
 
@@ -118,15 +144,18 @@ class Ended(NamedTuple):
     result: bytes | None = None
 
 
+@record
 class Teardown(NamedTuple):
     active: bool
     final: bool = False
 
 
+@record
 class Aborted(NamedTuple):
     """The abort calls have returned."""
 
 
+@record
 class Holding(NamedTuple):
     """The rank is ready to exit, but its peers may still need it."""
 
@@ -134,11 +163,18 @@ class Holding(NamedTuple):
     store: bool
 
 
+@record
 class Stack(NamedTuple):
     frames: tuple[Frame, ...]  # outermost first
     counts: Counts
 
 
+@record
+class Disconnected(NamedTuple):
+    """Stands for the end of the channel: the rank is exiting, closed it or called exec."""
+
+
+@record
 class Ready(NamedTuple):
     main_thread: int
 
@@ -146,11 +182,13 @@ class Ready(NamedTuple):
 # Between the supervisor and the process that has imported the modules of --preload.
 
 
+@record
 class Script(NamedTuple):
     argv: list[str]
     as_module: bool
 
 
+@record
 class Forked(NamedTuple):
     pid: int = 0
     refusal: str = ""

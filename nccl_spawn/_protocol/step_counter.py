@@ -10,34 +10,35 @@ import mmap
 import os
 import time
 from collections.abc import Callable
+from functools import cached_property
 
-from .channel import anonymous_file
+from .._system.descriptors import anonymous_file
 
 NO_STOP = 0
 PENDING = -1
 _WORD = 8
 
 
-class Board:
+class StepCounter:
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        os.set_inheritable(fd, False)
-        self._map = mmap.mmap(fd, 0)
-        self._words = memoryview(self._map).cast("q")
+
+    @cached_property
+    def _words(self) -> memoryview:
+        # Not before it is needed: a map keeps a low descriptor, and closes that number at exit.
+        return memoryview(mmap.mmap(self.fd, 0)).cast("q")
 
     @staticmethod
-    def create(nprocs: int) -> "Board":
+    def create(nprocs: int) -> "StepCounter":
         fd = anonymous_file()
         try:
             os.ftruncate(fd, _WORD * (1 + nprocs))
-            return Board(fd)
+            counter = StepCounter(fd)
+            counter.publish(NO_STOP)
+            return counter
         except BaseException:
             os.close(fd)
             raise
-
-    @property
-    def stop_at(self) -> int:
-        return self._words[0]
 
     def publish(self, stop_at: int) -> None:
         self._words[0] = stop_at
@@ -68,6 +69,5 @@ class Board:
             fcntl.lockf(self.fd, fcntl.LOCK_UN)
 
     def close(self) -> None:
-        self._words.release()
-        self._map.close()
+        self._words.release()  # and with it the map
         os.close(self.fd)

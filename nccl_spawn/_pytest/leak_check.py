@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import pytest
 
-from .._report import last_screen as summary
+from .._report import last_screen
 from .._system.guardian import Guardian
 from .._system.process import Process
 from .._system.sweep import Leftover, is_cleaner, sweep
@@ -54,6 +54,8 @@ class LeakCheck:
         self._shared, self._tests = Marker(limit, value), Marker(limit, value + 1)
         self._original = resource.getrlimit(limit)
         self._fixtures: set[Any] = set()
+        if warning := self._guardian.confirm():
+            print(f"nccl_spawn: warning: {warning}", file=sys.stderr)
         self._shared.apply()
 
     @contextmanager
@@ -85,7 +87,9 @@ class LeakCheck:
         finally:
             leaks = self._end_leaks()
         if leaks:
-            pytest.fail(f"the test left processes behind:{summary.processes(leaks)}", pytrace=False)
+            pytest.fail(
+                f"the test left processes behind:{last_screen.processes(leaks)}", pytrace=False
+            )
         return result
 
     def _end_leaks(self) -> tuple[Leftover, ...]:
@@ -105,11 +109,10 @@ class LeakCheck:
         return sweep(tree, is_kept).leftovers
 
     def pytest_unconfigure(self) -> None:
-        leaks = sweep(self._guardian.tree, _is_pythons_helper).leftovers
         resource.setrlimit(self._shared.limit, self._original)
-        self._guardian.dismiss()
+        leaks = self._guardian.sweep_and_dismiss(_is_pythons_helper).leftovers
         if leaks:
-            text = (
-                f"nccl_spawn: ended what fixtures or imports left behind:{summary.processes(leaks)}"
+            listed = last_screen.processes(leaks)
+            print(
+                f"nccl_spawn: ended what fixtures or imports left behind:{listed}", file=sys.stderr
             )
-            print(text, file=sys.stderr)

@@ -14,13 +14,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from .._protocol.messages import Counts
-from .._system.signals import background
+from .._protocol.groups import Counts, GroupKey
+from .._system.threads import background
 
 C10D = "torch.distributed.distributed_c10d"
 
 aborted = False
-_aborted_backends: list[Any] = []
+_aborted_backends: dict[int, Any] = {}  # by id
 _abort_threads: list[threading.Thread] = []
 _abort_lock = threading.RLock()
 _synchronizer: threading.Thread | None = None
@@ -37,9 +37,17 @@ def torch_version() -> tuple[int, ...]:
     return tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
 
 
+def _registry() -> Any:
+    return getattr(getattr(sys.modules.get(C10D), "_world", None), "pg_map", ())
+
+
 def groups() -> list[Any]:
-    world = getattr(sys.modules.get(C10D), "_world", None)
-    return list(getattr(world, "pg_map", ()))
+    return list(_registry())
+
+
+def is_live(group: Any) -> bool:
+    """None stands for all groups."""
+    return bool(_registry()) if group is None else group in _registry()
 
 
 def forgotten_groups() -> list[Any]:
@@ -75,7 +83,7 @@ def kind(backend: Any) -> str:
 
 
 def has_nccl(of: Iterable[Any]) -> bool:
-    return "nccl" in map(kind, backends(of))
+    return any(kind(backend) == "nccl" for group in of for backend in backends([group]))
 
 
 def counts() -> Counts:
@@ -84,27 +92,33 @@ def counts() -> Counts:
         with suppress(AttributeError, KeyError, RuntimeError):  # it may be destroyed meanwhile
             world = sys.modules[C10D]._world
             ranks = list(world.pg_group_ranks[group])
-            name = f"{world.pg_names[group]}:{zlib.crc32(repr(ranks).encode()):x}"
+            name, members = str(world.pg_names[group]), zlib.crc32(repr(ranks).encode())
             for backend in backends([group]):
                 if len(ranks) > 1 and kind(backend) in ("nccl", "gloo"):
-                    found[f"{kind(backend)}:{name}"] = backend._get_sequence_number_for_group()
+                    key = GroupKey(kind(backend), name, members)
+                    found[key] = backend._get_sequence_number_for_group()
     return found
+
+
+def uses_gpu() -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda is not None and cuda.is_initialized()
 
 
 def gpu_busy(patience: float) -> bool:
     """Whether queued GPU work is still unfinished after `patience` seconds."""
     global _synchronizer
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is None or not cuda.is_initialized():
+    if not uses_gpu():
         return False
     thread = _synchronizer
     if thread is None or not thread.is_alive():
-        thread = _synchronizer = background("drain", partial(_synchronize, cuda))
+        thread = _synchronizer = background("drain", _synchronize)
     thread.join(patience)
     return thread.is_alive()
 
 
-def _synchronize(cuda: Any) -> None:
+def _synchronize() -> None:
+    cuda = sys.modules["torch.cuda"]
     with suppress(RuntimeError):  # after a CUDA error there is nothing to wait for
         for device in range(cuda.device_count()):
             if not sys.modules["torch"]._C._cuda_hasPrimaryContext(device):
@@ -122,7 +136,7 @@ def abortable(of: Iterable[Any]) -> list[Any]:
 
 
 def was_aborted(backend: Any) -> bool:
-    return any(backend is each for each in _aborted_backends)
+    return id(backend) in _aborted_backends
 
 
 def abort(targets: Iterable[Any]) -> None:
@@ -130,7 +144,7 @@ def abort(targets: Iterable[Any]) -> None:
     with _abort_lock:
         for backend in targets:
             if not was_aborted(backend):
-                _aborted_backends.append(backend)
+                _aborted_backends[id(backend)] = backend
                 _abort_threads.append(background("abort", partial(_abort_one, backend)))
 
 
@@ -175,7 +189,7 @@ def join_aborts(seconds: float) -> bool:
     """Return whether all aborts have finished."""
     deadline = time.monotonic() + seconds
     with _abort_lock:
-        threads = list(_abort_threads)
+        threads = _abort_threads[:] = [each for each in _abort_threads if each.is_alive()]
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
     return not any(thread.is_alive() for thread in threads)
@@ -195,20 +209,5 @@ def end_what_destroy_leaves(of: Iterable[Any]) -> None:
     for backend in abortable(of):
         if kind(backend) == "nccl" and torch_version() < (2, 4):
             abort([backend])  # these versions have no other way, and their destructor does it too
-        elif kind(backend) == "other" and torch_version() < (2, 7):
-            getattr(backend, "shutdown", int)()
-
-
-@contextmanager
-def without_graceful_shutdown() -> Iterator[None]:
-    """Make destroy only forget the groups: after an abort its shutdown can block for a minute."""
-    c10d = sys.modules[C10D]
-    places = [(c10d.ProcessGroup, "shutdown"), (c10d, "_shutdown_backend")]
-    saved = [(owner, name, vars(owner)[name]) for owner, name in places if name in vars(owner)]
-    for owner, name, _ in saved:
-        setattr(owner, name, lambda group: None)
-    try:
-        yield
-    finally:
-        for owner, name, original in saved:
-            setattr(owner, name, original)
+        elif kind(backend) == "other" and torch_version() < (2, 7) and hasattr(backend, "shutdown"):
+            backend.shutdown()

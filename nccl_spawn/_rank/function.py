@@ -1,70 +1,57 @@
 """The entry points of a rank under start() and run(), called through multiprocessing."""
 
-import atexit
 import io
-import multiprocessing
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from multiprocessing import spawn
+from functools import partial
 from typing import Any, NoReturn
 
-from .._protocol.channel import Channel, take_contents
-from .._protocol.messages import Spec
-from . import current as state
-from . import life
+from .._protocol.messages import RankFds, Spec
+from .._system.descriptors import take_contents
+from . import current, life
+from .current import CurrentRank
+from .patches import main_import, multiprocessing_child
 
 Call = tuple[Callable[..., object], tuple[object, ...]]
 
 
-def begin(spec: Spec, fds: list[int], forked: bool) -> None:
+def begin(spec: Spec, fds: Iterable[int], forked: bool) -> None:
     os.setsid()
     spec.marker.apply()
     if forked:
-        atexit._clear()  # those handlers are the parent's
-    channel_fd, board_fd, dump_fd = fds
-    life.begin(spec, Channel(channel_fd), board_fd, dump_fd, forked)
+        multiprocessing_child.drop_parents_exit_handlers()
+    life.begin(spec, RankFds(*fds), forked)
 
 
 def begin_while_unpickling(spec: Spec, fds: list[Any], forked: bool, import_main: bool) -> None:
     """Called before multiprocessing imports the user's `__main__` again."""
     begin(spec, [each.detach() for each in fds], forked)
-    original = spawn.prepare
-
-    def prepare(data: Any) -> None:
-        spawn.prepare = original
-        if not import_main:
-            data = {key: value for key, value in data.items() if "init_main" not in key}
-        life.guard(_rank(), lambda: original(data))
-
-    spawn.prepare = prepare
+    main_import.install(partial(life.run_users_code, _rank()), import_main)
 
 
 def load(file: Any) -> Call:
-    call: Call = life.guard(_rank(), lambda: pickle.loads(take_contents(file.detach())))
+    call: Call = life.run_users_code(_rank(), lambda: pickle.loads(take_contents(file.detach())))
     return call
 
 
 def main(call: Call, collect: bool, stdin: bool, semaphore_prefix: str) -> NoReturn:
     rank = _rank()
     function, arguments = call
-    # Lets the supervisor tell the job's semaphores from the caller's, and remove them.
-    multiprocessing.current_process()._config["semprefix"] = semaphore_prefix  # type: ignore[attr-defined]
-    if stdin:
-        sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    multiprocessing_child.install(semaphore_prefix, stdin)
 
     def work() -> bytes | None:
         result = function(rank.spec.local_rank, *arguments)
         return _pickle_result(result) if collect else None
 
-    life.finish(rank, life.guard(rank, work, _pickle_error if collect else None))
+    life.finish(rank, life.run_users_code(rank, work, _pickle_error if collect else None))
 
 
-def _rank() -> state.Rank:
-    assert state.current is not None
-    return state.current
+def _rank() -> CurrentRank:
+    assert current.rank is not None
+    return current.rank
 
 
 def _pickle_result(result: object) -> bytes:

@@ -8,10 +8,12 @@ from importlib import import_module
 from typing import Any
 
 from .._protocol.channel import Channel
-from .._protocol.messages import Forked, Script, Spec
-from .._system.process import Lifeline
+from .._protocol.messages import Forked, RankFds, Script, Spec
+from .._system.lifeline import Lifeline
+from .._system.process import Process
 from .._system.titles import set_title
 from . import communicators, script
+from .patches import random_seeds
 
 
 def main() -> None:
@@ -34,6 +36,7 @@ def main() -> None:
             fds, channel.received_fds = channel.received_fds, []
             if _fork_orphan(channel, spec):
                 channel.close()
+                lifeline.close()
                 _become_rank(spec, program, fds)
             for fd in fds:
                 os.close(fd)
@@ -62,21 +65,14 @@ def _why_fork_is_unsafe() -> str:
     if (child := os.fork()) == 0:
         os._exit(0)
     os.waitpid(child, 0)
-    native = [_thread_name(tid) for tid in os.listdir("/proc/self/task") if int(tid) != os.getpid()]
+    threads = map(int, os.listdir("/proc/self/task"))
+    native = [Process.of(each).name() for each in threads if each != os.getpid()]
     if unsafe := [name for name in native if name and "jemalloc" not in name]:
         return (
             f"the import started {len(unsafe)} native threads, as a parallel torch operation does; "
             "a forked rank would hang waiting for them"
         )
     return ""
-
-
-def _thread_name(tid: str) -> str:
-    try:
-        with open(f"/proc/self/task/{tid}/comm") as file:
-            return file.read()
-    except OSError:
-        return ""
 
 
 def _cuda_driver_is_initialised() -> bool:
@@ -119,13 +115,9 @@ def _fork_orphan(channel: Channel, spec: Spec) -> bool:
 
 
 def _become_rank(spec: Spec, program: Script, fds: list[int]) -> None:
-    channel_fd, board_fd, dump_fd, *streams = fds
-    for number, fd in enumerate(streams):
+    *own, stdin, stdout, stderr = fds
+    for number, fd in enumerate((stdin, stdout, stderr)):
         os.dup2(fd, number)
         os.close(fd)
-    # `random` reseeds itself in a child. These two do not.
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    script.run(spec, program, Channel(channel_fd), board_fd, dump_fd, add_path=False)
+    random_seeds.renew()
+    script.run(spec, program, RankFds(*own), add_path=False)

@@ -1,9 +1,10 @@
 """The functions that a rank can call."""
 
 import sys
+from contextlib import suppress
 
 from .._protocol import settings
-from . import current as state
+from . import current
 
 if sys.platform == "linux":
     from .._protocol.messages import Cooperates
@@ -17,13 +18,18 @@ def should_stop() -> bool:
     this rank, so that the ranks can leave the loop together and still use collectives to save.
     Outside nccl_spawn it returns False.
     """
-    rank = state.current
+    rank = current.rank
     if rank is None:
         return False
     if not rank.cooperates:
         rank.cooperates = True
         rank.send(Cooperates())
-    return rank.board.is_last_call(rank.spec.local_rank, lambda: rank.orphaned)
+    connection = rank.connection
+    if not connection.detached:
+        with suppress(OSError):
+            return connection.steps.is_last_call(rank.spec.local_rank, lambda: connection.orphaned)
+    # The script has closed our descriptors, so each rank has only its own signal to go by.
+    return rank.pending.has_stopped or connection.orphaned
 
 
 def aborted() -> bool:
@@ -38,7 +44,7 @@ def shutdown() -> None:
     any launcher. Ranks of nccl_spawn do the same by themselves when they end.
     """
     if sys.platform == "linux":
-        rank = state.current
+        rank = current.rank
         teardown.shutdown((rank.spec if rank else settings.resolve()).shutdown_timeout)
     elif (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
         dist.destroy_process_group()

@@ -8,27 +8,26 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from .._protocol.channel import Channel
-from .._protocol.messages import Script, Spec
+from .._protocol.messages import RankFds, Script, Spec
 from . import life
-from .current import Rank
+from .patches import excepthook
 
 
 def main() -> NoReturn:
-    channel_fd, board_fd, dump_fd = map(int, sys.argv[1:4])
-    channel = Channel(channel_fd)
+    fds = RankFds(*map(int, sys.argv[1 : 1 + len(RankFds._fields)]))
+    channel = Channel(fds.channel)
     order: Any = next(channel.receive(), None)  # sent before this process was started
+    channel.detach()
     spec, script = order
-    run(spec, script, channel, board_fd, dump_fd, add_path=True)
+    run(spec, script, fds, add_path=True)
 
 
-def run(
-    spec: Spec, script: Script, channel: Channel, board_fd: int, dump_fd: int, add_path: bool
-) -> NoReturn:
-    rank = life.begin(spec, channel, board_fd, dump_fd, forked=False)
-    _leave_tracebacks_to_supervisor(rank)
+def run(spec: Spec, script: Script, fds: RankFds, add_path: bool) -> NoReturn:
+    rank = life.begin(spec, fds, forked=False)
+    excepthook.install(rank)
     if add_path:
         prepare_path(script)
-    life.guard(rank, lambda: _execute(script))
+    life.run_users_code(rank, lambda: _execute(script))
     life.finish(rank)
 
 
@@ -72,15 +71,3 @@ def _execute(script: Script) -> None:
     else:
         code = loader.get_code("__main__")
     exec(code, vars(module))
-
-
-def _leave_tracebacks_to_supervisor(rank: Rank) -> None:
-    """It prints each one once, the cause last. Hooks that the script adds are still called."""
-    previous = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, frames: Any) -> None:
-        if id(error) != rank.reported:
-            previous(kind, error, frames)
-
-    sys.excepthook = hook
-    rank.calls_excepthook = True

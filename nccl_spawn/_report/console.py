@@ -7,15 +7,15 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
-from .._system.signals import background
+from .._system.threads import background
+from . import wording
 
 BACKLOG = 8 << 20
 STALLED_AFTER = 1.0
 
 
-class Outlet:
+class Writer:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.open_line: object = None  # whose unfinished line the cursor is in
@@ -30,12 +30,16 @@ class Outlet:
         return self._size > BACKLOG
 
     def write(self, data: bytes, owner: object = None, ends_line: bool = True) -> None:
+        self._write_later(lambda: data, len(data), owner, ends_line)
+
+    def _write_later(
+        self, make: Callable[[], bytes], size: int, owner: object = None, ends_line: bool = True
+    ) -> None:
         """Queue bytes, on a new line if someone else's is unfinished."""
         with self._changed:
-            if self.open_line not in (None, owner):
-                data = b"\n" + data
+            start = b"" if self.open_line in (None, owner) else b"\n"
             self.open_line = None if ends_line else owner
-            self.submit(partial(self._write_all, data), len(data))
+            self.submit(lambda: self._write_all(start + make()), size)
 
     def submit(self, work: Callable[[], object], size: int = 0) -> None:
         with self._changed:
@@ -55,7 +59,7 @@ class Outlet:
                     self._changed.notify_all()
                     return
                 work, size = self._queue.popleft()
-            with suppress(OSError, ValueError):  # the reader is gone
+            with suppress(Exception):  # the reader is gone, or the caller's stream or logger fails
                 work()
             with self._changed:
                 self._size -= size
@@ -78,19 +82,26 @@ class Outlet:
                 return
 
 
-class Console(Outlet):
+class Console(Writer):
     """Our own messages."""
 
     def __init__(self) -> None:
         super().__init__(2)
 
     def say(self, text: str, alarm: bool = False) -> None:
+        self.say_later(lambda: text, alarm)
+
+    def say_later(self, make: Callable[[], str], alarm: bool = False) -> None:
+        """The text is made on the writing thread, so making it may block."""
         stream = sys.stderr
-        head, newline, rest = f"nccl_spawn: {text}".partition("\n")
-        if alarm and stream is sys.__stderr__ and os.isatty(2) and not os.environ.get("NO_COLOR"):
-            head = f"\x1b[1;31m{head}\x1b[0m"
-        data = f"{head}{newline}{rest}\n".encode(errors="backslashreplace")
+        red = alarm and stream is sys.__stderr__ and os.isatty(2) and not os.environ.get("NO_COLOR")
+
+        def data() -> bytes:
+            head, newline, rest = f"nccl_spawn: {wording.inert(make())}".partition("\n")
+            head = f"\x1b[1;31m{head}\x1b[0m" if red else head
+            return f"{head}{newline}{rest}\n".encode(errors="backslashreplace")
+
         if stream is sys.__stderr__ or stream is None:
-            self.write(data)  # not through the stream, whose lock a stalled write would keep
+            self._write_later(data, 0)  # not through the stream: a stalled write keeps its lock
         else:  # a notebook, or a test's capture
-            self.submit(lambda: (stream.write(data.decode()), stream.flush()))
+            self.submit(lambda: (stream.write(data().decode()), stream.flush()))

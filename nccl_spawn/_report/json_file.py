@@ -6,21 +6,11 @@ from contextlib import suppress
 from .._policy.outcome import Outcome, RankEnd
 from .._system import signals
 from .._system.errors import UsageError
-from . import last_screen as summary
-from . import wording
+from . import last_screen, wording
 from .console import Console
+from .milestones import Milestones
 
 FORMAT_VERSION = 1
-_STEPS = (
-    "started",
-    "stop_began",
-    "signalled",
-    "aborted",
-    "killed",
-    "ranks_gone",
-    "swept",
-    "checked",
-)
 
 
 def check(path: str | None) -> None:
@@ -36,7 +26,9 @@ def check(path: str | None) -> None:
         raise UsageError(f"cannot write the report to {path}: {error.strerror}") from None
 
 
-def write(path: str | None, outcome: Outcome, console: Console, restarts: int = 0) -> None:
+def write(
+    path: str | None, outcome: Outcome, milestones: Milestones, console: Console, restarts: int = 0
+) -> None:
     if path is None:
         return
     import json
@@ -44,7 +36,7 @@ def write(path: str | None, outcome: Outcome, console: Console, restarts: int = 
     draft = _draft(path)
     try:
         with open(draft, "x") as file:
-            json.dump(_document(outcome, restarts), file, indent=2)
+            json.dump(_document(outcome, milestones, restarts), file, indent=2)
             file.write("\n")
             file.flush()
             os.fsync(file.fileno())
@@ -59,8 +51,8 @@ def _draft(path: str) -> str:
     return os.path.join(os.path.dirname(os.path.realpath(path)), f".report-{os.urandom(6).hex()}")
 
 
-def _document(outcome: Outcome, restarts: int) -> dict[str, object]:
-    cause, times = outcome.cause, dict(outcome.times)
+def _document(outcome: Outcome, milestones: Milestones, restarts: int) -> dict[str, object]:
+    cause = outcome.cause
     return {
         "format_version": FORMAT_VERSION,
         "exit_status": outcome.exit_status,
@@ -69,12 +61,13 @@ def _document(outcome: Outcome, restarts: int) -> dict[str, object]:
             "kind": cause.kind,
             "rank": cause.rank,
             "signal": signals.name(cause.signum) if cause.signum else None,
-            "text": summary.headline(outcome),
+            "text": last_screen.headline(outcome),
         },
         "ranks": [_rank(rank) for rank in outcome.ranks],
-        "times": {step: times.get(step) for step in _STEPS},
+        "times": milestones.times,
         "leftovers": [each._asdict() for each in outcome.leftovers],
         "survivors": [each._asdict() for each in outcome.survivors],
+        "nodes_with_survivors": outcome.nodes_with_survivors,
         "gpus": [each._asdict() for each in outcome.gpus],
     }
 

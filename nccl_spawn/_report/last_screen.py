@@ -11,6 +11,7 @@ from . import stacks, wording
 from .console import Console
 
 _LISTED = 8
+_OUR_FAULT = "the supervisor itself failed: "
 
 
 def show_aftermath(outcome: Outcome, console: Console) -> None:
@@ -54,6 +55,7 @@ def headline(outcome: Outcome) -> str:
         "timeout": "stopped at its timeout",
         "caller": "stopped by the caller's exception or exit",
         "launch": "error: ",
+        "internal": _OUR_FAULT,
     }
     return fixed.get(cause.kind, "") + cause.text
 
@@ -76,6 +78,12 @@ def _show_clean_up(outcome: Outcome, console: Console) -> None:
         console.say(f"warning: ended what the job left behind:{processes(outcome.leftovers)}")
     if outcome.survivors:
         console.say(leak_text(outcome), alarm=True)
+    if outcome.nodes_with_survivors:
+        where = wording.numbered("node", outcome.nodes_with_survivors)
+        console.say(f"processes of the job outlived SIGKILL on {where}", alarm=True)
+    for cause in outcome.causes:
+        if cause.kind == "internal" and cause != outcome.cause:
+            console.say(_OUR_FAULT + cause.text)
     killed = [rank.rank for rank in outcome.ranks if rank.end == "killed"]
     if killed and outcome.cause.kind == "success":
         console.say(f"warning: {wording.ranks(killed)} finished, then hung at exit; killed")

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from .._policy.outcome import Gpu
 from .._report import wording
-from .._system.signals import background
 from .._system.sweep import Leftover
+from .._system.threads import background
 from .._system.tree import Tree
 
 DEVICE_FOLDER = "/dev"

@@ -1,70 +1,53 @@
-"""Asks running ranks where they are."""
+"""Reads the stacks that faulthandler writes in a rank: at a crash, or when we ask."""
 
 import os
 import re
-import select
-import time
-from collections.abc import Callable, Sequence
 
-from .._policy.state import State
-from .._protocol import messages as m
-from .._report import stacks, wording
-from .._system.process import read
+from .._protocol.messages import Frame
+from .._system.process import Process, read
 from .._system.signals import DUMP
-from .rank_process import Seat
 
-_ANSWER_WAIT = 0.25
-_DUMP_WAIT = 0.1
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
-def inspect(seats: Sequence[Seat], read_messages: Callable[[Seat], None]) -> str:
-    """Return a picture of the ranks, within 0.35 s."""
-    waiting = {}
-    poll = select.poll()
-    for seat in seats:
-        seat.stack = None
-        if seat.main_thread is not None and seat.channel.send(m.Inspect(), wait=False):
-            waiting[seat.channel.fd] = seat
-            poll.register(seat.channel.fd, select.POLLIN)
-    deadline = time.monotonic() + _ANSWER_WAIT
-    while waiting and (left := deadline - time.monotonic()) > 0:
-        for fd, _ in poll.poll(1000 * left):
-            read_messages(seat := waiting[fd])
-            if seat.stack or seat.channel.ended:
-                poll.unregister(waiting.pop(fd).channel.fd)
-    _dump(list(waiting.values()))
-    silent = {seat.spec.rank for seat in waiting.values()}
-    return stacks.picture({seat.spec.rank: seat.stack for seat in seats}, silent)
+class DumpFile:
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.main_thread: int | None = None
+        self._asked_at = 0
+
+    def ask(self, process: Process) -> None:
+        if self.fd >= 0:
+            self._asked_at = os.fstat(self.fd).st_size
+            if _catches_dump(process):
+                process.send(DUMP)
+
+    def answer(self) -> tuple[Frame, ...]:
+        return _parse(self._text(self._asked_at), self.main_thread) if self.fd >= 0 else ()
+
+    def crash(self) -> tuple[Frame, ...]:
+        _, fatal, dump = self._text(0).rpartition("Fatal Python error")
+        return (_parse(dump, None) or _parse(dump, self.main_thread)) if fatal else ()
+
+    def close(self) -> None:
+        os.close(self.fd)
+        self.fd = -1
+
+    def _text(self, offset: int) -> str:
+        return os.pread(self.fd, os.fstat(self.fd).st_size, offset).decode(errors="replace")
 
 
-def _dump(seats: list[Seat]) -> None:
-    """Use faulthandler, which needs no GIL. It is the second choice: it can crash a busy thread."""
-    offsets = {seat: os.fstat(seat.dump_fd).st_size for seat in seats if _catches_dump(seat)}
-    for seat in offsets:
-        assert seat.process is not None
-        seat.process.send(DUMP)
-    if offsets:
-        time.sleep(_DUMP_WAIT)
-    for seat, offset in offsets.items():
-        if frames := stacks.parse_dump(seat.dump(offset), seat.main_thread):
-            seat.stack = m.Stack(frames, {})
-
-
-def _catches_dump(seat: Seat) -> bool:
+def _catches_dump(process: Process) -> bool:
     """An interpreter that is exiting no longer does, and the signal would kill it."""
-    status = read(seat.process.pid, "status") if seat.process else b""
-    caught = re.search(rb"SigCgt:\s*(\w+)", status)
+    caught = re.search(rb"SigCgt:\s*(\w+)", read(process.pid, "status"))
     return bool(caught and int(caught[1], 16) >> (DUMP - 1) & 1)
 
 
-def notice(state: State, seats: Sequence[Seat]) -> str:
-    places: dict[str, list[int]] = {}
-    for seat in seats:
-        place = state.ranks[seat.spec.local_rank].progress.where
-        places.setdefault(f" at {wording.printable(place)}" if place else "", []).append(
-            seat.spec.rank
-        )
-    who = ", ".join(wording.ranks(ranks) + place for place, ranks in places.items())
-    assert state.stop is not None
-    how = "A second Ctrl-C kills" if state.interrupt else "Ctrl-C twice kills"
-    return f"waiting up to {state.stop.grace:g} s for {who}. {how} at once."
+def _parse(text: str, thread: int | None) -> tuple[Frame, ...]:
+    """One thread's frames. None: the thread that had the signal."""
+    wanted = "Current thread" if thread is None else f"0x{thread:016x}"
+    for block in reversed(text.split("\n\n")):
+        if wanted in block:
+            found = _FRAME.findall(block[block.rindex(wanted) :])
+            return tuple(Frame(file, int(line), name) for file, line, name in reversed(found))
+    return ()

@@ -1,4 +1,4 @@
-"""Starts and dismisses the two small processes that stand by a job: guardian and relay."""
+"""Starts, replaces and dismisses the process in guardian_main.py."""
 
 import errno
 import os
@@ -8,18 +8,24 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-from .process import Process, entry_code
-from .relay_main import RECORD, TAKEN
+from .guardian_main import LONGEST_SWEEP, STARTED
+from .interpreter import bare_environment, entry_code
+from .process import Process
+from .sweep import Swept, sweep
 from .tree import Marker, Tree
 
 # The shell restarts a guardian that is killed. Its command line names neither Python nor the
 # script, so that killing those by name spares it. The first shell exits at once, so that the
-# guardian is not in the supervisor's tree.
-_SHELL = """trap '' HUP INT QUIT TERM USR1 USR2; cd /; exec 3<&0
-for try in 1 2 3 4 5 6 7 8; do "$JOB_P" -IS -c "$JOB_C" "$@" <&3 && break; done &"""
+# guardian is not in the supervisor's tree. It reports a kill to the supervisor, which may be gone,
+# so it ignores SIGPIPE too.
+_SHELL = """trap '' HUP INT PIPE QUIT TERM USR1 USR2; cd /; exec 3<&0
+for try in 1 2 3 4 5 6 7 8; do "$JOB_P" -S -c "$JOB_C" "$@" <&3; [ $? -gt 128 ] || break; done &"""
+_MOST_STARTS = 100
+_MOST_FAILED_STARTS = 3  # in a row. One proves nothing: it may have been killed as it started
+_START_WAIT = 30.0
 
 
 class Guardian:
@@ -29,23 +35,23 @@ class Guardian:
         self.marker = Marker.new(span)
         self.tree = Tree(self.marker, os.getsid(0))
         self._watchdogs = watchdogs
+        self._starts = self._failed_starts = 0
         self._start()
 
     def _start(self) -> None:
+        self._starts += 1
+        self._said, self._has_started = b"", False
         facts = (*Process.of(os.getpid()), os.getsid(0), int(self._watchdogs))
+        program = {"JOB_P": sys.executable or "", "JOB_C": entry_code("_system.guardian_main")}
         ours, theirs = socket.socketpair()
         with theirs:
             try:
                 shell = subprocess.Popen(
                     ["/bin/sh", "-c", _SHELL, "sh", self.marker.argument(), *map(str, facts)],
-                    env={
-                        **os.environ,
-                        "JOB_P": sys.executable,
-                        "JOB_C": entry_code("_system.guardian_main"),
-                    },
+                    env={**bare_environment(), **program},
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
+                    stderr=theirs.fileno(),
                     start_new_session=True,
                 )
                 if shell.wait() > 0:
@@ -53,57 +59,78 @@ class Guardian:
             except BaseException:
                 ours.close()
                 raise
+        ours.setblocking(False)
         self._group, self._socket = shell.pid, ours
 
     def fileno(self) -> int:
-        """Readable once the guardian and its shell are both gone."""
+        """Readable when is_there() has news."""
         return self._socket.fileno()
 
-    def replace(self) -> None:
-        old = self._socket
-        self._start()
-        old.close()
-
-    def dismiss(self) -> None:
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        # While the socket is open the group has members, so its id has not been reused.
-        if not poll.poll(0):
-            with suppress(ProcessLookupError):
-                os.killpg(self._group, signal.SIGKILL)
-            poll.poll(1000)
-        self._socket.close()
-
-
-class Relay:
-    def __init__(self, marker: Marker) -> None:
-        facts = (*Process.of(os.getpid()), *marker)
-        argv = [sys.executable, "-IS", "-c", entry_code("_system.relay_main"), *map(str, facts)]
-        self._socket, theirs = socket.socketpair()
-        self.ended = False
-        actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
-        actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-        with theirs:
+    def is_there(self) -> bool:
+        """False once the guardian and its shell are both gone."""
+        for _ in range(64):
             try:
-                pid = os.posix_spawn(
-                    argv[0], argv, os.environ, file_actions=actions, setsigmask=TAKEN
-                )
+                data = self._socket.recv(4096)
+            except BlockingIOError:
+                break
+            except OSError:
+                return False
+            if not data:
+                return False
+            self._said = (self._said + data)[-4096:]
+            self._has_started |= STARTED in data
+        return True
+
+    def replace(self) -> str | None:
+        """Start another in place of one that is gone. If that is hopeless, return a warning."""
+        self._failed_starts = 0 if self._has_started else self._failed_starts + 1
+        lines = os.fsdecode(self._said).replace("\0", "").splitlines()
+        reason = ([line for line in lines if "Error" in line] or lines or ["it ends at once"])[-1]
+        if self._failed_starts < _MOST_FAILED_STARTS and self._starts < _MOST_STARTS:
+            old = self._socket
+            try:
+                self._start()
+            except OSError as error:
+                reason = str(error)
+            else:
+                old.close()
+                return None
+        return (
+            f"the guardian does not run ({reason}). If this process is killed, "
+            "those that it started may stay"
+        )
+
+    def confirm(self) -> str | None:
+        """Wait until it has started, for an owner with no loop. Return a warning if it will not."""
+        while not self._has_started and self._wait(_START_WAIT):
+            if not self.is_there() and (warning := self.replace()):
+                return warning
+        return None
+
+    def sweep_and_dismiss(
+        self,
+        spare: Callable[[Process], bool] = lambda process: False,
+        hurry: Callable[[], bool] = lambda: False,
+    ) -> Swept:
+        """If our own sweep fails, the guardian makes one before the error gets out."""
+        with self._socket:
+            try:
+                swept = sweep(self.tree, spare, hurry)
             except BaseException:
-                self._socket.close()
+                with suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_WR)
+                deadline = time.monotonic() + LONGEST_SWEEP
+                while self.is_there() and time.monotonic() < deadline:
+                    time.sleep(0.02)  # even poll() can be what fails
                 raise
-        self._process = Process.of(pid)
+            # While the socket is open the group has members, so its id has not been reused.
+            if self.is_there():
+                with suppress(ProcessLookupError):
+                    os.killpg(self._group, signal.SIGKILL)
+                self._wait(1, select.POLLRDHUP)
+        return swept
 
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def read(self) -> list[tuple[int, float]]:
-        """Signals, with when they came."""
-        data = self._socket.recv(64 * RECORD.size)
-        self.ended = not data
-        return list(RECORD.iter_unpack(data)) or [(signal.SIGCONT, time.monotonic())]
-
-    def dismiss(self) -> None:
-        self._process.send(signal.SIGKILL)
-        with suppress(ChildProcessError):
-            os.waitpid(self._process.pid, 0)
-        self._socket.close()
+    def _wait(self, seconds: float, event: int = select.POLLIN) -> bool:
+        poll = select.poll()
+        poll.register(self._socket, event)
+        return bool(poll.poll(1000 * seconds))

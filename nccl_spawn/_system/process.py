@@ -4,11 +4,8 @@ The guardian runs on this, without site-packages, which is why it does not use p
 """
 
 import os
-import select
 from contextlib import suppress
 from typing import NamedTuple
-
-PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 class Stat(NamedTuple):
@@ -52,6 +49,9 @@ class Process(NamedTuple):
         now = stat(self.pid)
         return now if now and now.born == self.born and now.alive else None
 
+    def name(self) -> str:
+        return os.fsdecode(read(self.pid, "comm")).strip()
+
     def argv(self) -> list[str]:
         return os.fsdecode(read(self.pid, "cmdline")).rstrip("\0 ").split("\0")
 
@@ -78,35 +78,3 @@ class Process(NamedTuple):
                     os.kill(self.pid, signum)
         if fd is not None:
             os.close(fd)
-
-
-class Lifeline:
-    """Waits for input on a descriptor, or for the end of the process at its other end.
-
-    End-of-file alone would not do: the process's forked children hold the descriptor open.
-    """
-
-    def __init__(self, owner: Process, fd: int) -> None:
-        self._owner = owner
-        self._pidfd = owner.pidfd()
-        self._poll = select.poll()
-        for each in (fd, self._pidfd):
-            if each is not None:
-                self._poll.register(each, select.POLLIN)
-
-    def wait(self, seconds: float | None = None) -> bool:
-        """Return False if the process is gone. May return early."""
-        if self._pidfd is None:
-            self._poll.poll(1000 * (0.25 if seconds is None else seconds))
-            return self._owner.stat() is not None
-        ready = self._poll.poll(None if seconds is None else 1000 * seconds)
-        return all(fd != self._pidfd for fd, _ in ready)
-
-
-def entry_code(module: str) -> str:
-    """Code for `python -c` that calls main() in one of our modules, whatever the folder holds."""
-    return (
-        "import sys; sys.path[:] = filter(None, sys.path); "
-        f"{PACKAGE_ROOT!r} in sys.path or sys.path.append({PACKAGE_ROOT!r}); "
-        f"from nccl_spawn.{module} import main; main()"
-    )

@@ -1,23 +1,23 @@
 """Stands in for the ranks in the supervisor's process group, where the terminal's signals go.
 
-It writes each signal's number and time to its standard input, a socket. On Ctrl-Z the supervisor is
-stopped, so the relay pauses the job itself, and reports SIGSTOP and then SIGCONT.
+It writes each signal's number to its standard input, a socket. On Ctrl-Z the supervisor is stopped,
+so the relay pauses the job itself.
 """
 
 import os
 import signal
-import struct
 import sys
 import time
 
-from .process import Lifeline, Process
-from .signals import PASSED, STOPS, background
-from .sweep import is_worker
+from .lifeline import Lifeline
+from .process import Process
+from .signals import PASSED, STOPS
+from .sweep import is_worker, resume
+from .threads import background
 from .tree import Marker, Tree
 
 # They arrive blocked, so none is lost or fatal while the interpreter starts.
 TAKEN = (*STOPS, *PASSED, signal.SIGTSTP)
-RECORD = struct.Struct("qd")
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     tree = Tree(Marker(*marker), os.getsid(0))
 
     def leave_with_supervisor() -> None:
-        lifeline = Lifeline(supervisor, os.pipe()[0])
+        lifeline = Lifeline(supervisor)
         while lifeline.wait():
             pass
         os._exit(0)
@@ -37,11 +37,7 @@ def main() -> None:
         if signum == signal.SIGTSTP:
             _pause(supervisor, tree)
         else:
-            _report(signum)
-
-
-def _report(signum: int) -> None:
-    os.write(0, RECORD.pack(signum, time.monotonic()))
+            os.write(0, bytes([signum]))
 
 
 def _pause(supervisor: Process, tree: Tree) -> None:
@@ -54,7 +50,6 @@ def _pause(supervisor: Process, tree: Tree) -> None:
         if time.monotonic() > deadline:
             return  # the supervisor handles or ignores Ctrl-Z
         time.sleep(0.005)
-    _report(signal.SIGSTOP)
     paused: set[Process] = set()
     # SIGTSTP would be discarded, as the ranks have no terminal.
     while stopped() and (running := set(filter(is_worker, tree.members())) - paused):
@@ -63,6 +58,4 @@ def _pause(supervisor: Process, tree: Tree) -> None:
         paused |= running
     while stopped():
         time.sleep(0.05)
-    for process in paused:
-        process.send(signal.SIGCONT)
-    _report(signal.SIGCONT)
+    resume(paused)

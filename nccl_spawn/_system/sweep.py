@@ -3,12 +3,13 @@
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from .process import Process, Stat, read
+from .process import Process, Stat
 from .signals import END_LOADER
+from .stopwatch import Stopwatch
 from .tree import Marker, Tree
 
 SETTLE = 0.1  # for what is already on its way out
@@ -45,22 +46,27 @@ def is_worker(process: Process) -> bool:
 def describe(members: Members) -> tuple[Leftover, ...]:
     def command(process: Process) -> str:
         """One that is exiting has lost its arguments, so give its name, as `ps` does."""
-        return " ".join(process.argv()) or f"[{os.fsdecode(read(process.pid, 'comm')).strip()}]"
+        return " ".join(process.argv()) or f"[{process.name()}]"
 
     return tuple(Leftover(each.pid, command(each)) for each in sorted(members))
 
 
 def wait_until_gone(
-    find: Callable[[], Members], seconds: float, act: Callable[[Members], object] = len
+    find: Callable[[], Members],
+    seconds: float,
+    *,
+    each_round: Callable[[Members], None] = lambda members: None,
+    give_up: Callable[[], bool] = lambda: False,
 ) -> Members:
-    """Return what remains after `seconds`, or when `act` returns False."""
-    deadline = time.monotonic() + seconds
-    pause = 0.001
+    """Return what remains after `seconds`, or when `give_up` says so."""
+    stopwatch, pause = Stopwatch(), 0.001
     # One scan can miss a process that forks and exits, so it takes three to believe in none.
     while members := find() or find() or find():
-        if act(members) is False or time.monotonic() >= deadline:
+        each_round(members)
+        if give_up() or stopwatch.elapsed >= seconds:
             break
         time.sleep(pause)
+        stopwatch.lap(pause)
         pause = min(2 * pause, 0.05)
     return members
 
@@ -72,8 +78,14 @@ def sweep(
 ) -> Swept:
     """SIGTERM, a wait, SIGKILL, a wait. Cleaners and inner jobs' guardians go last."""
 
-    def those(wanted: Callable[[Process], bool]) -> Callable[[], Members]:
-        return lambda: {p: now for p, now in tree.members().items() if wanted(p) and not spare(p)}
+    def everyone() -> Members:
+        return {process: now for process, now in tree.members().items() if not spare(process)}
+
+    def workers() -> Members:
+        return {process: now for process, now in everyone().items() if is_worker(process)}
+
+    def cleaners() -> Members:
+        return {process: now for process, now in everyone().items() if is_cleaner(process)}
 
     def kill(members: Members) -> None:
         for process, now in members.items():
@@ -82,18 +94,20 @@ def sweep(
                 with suppress(OSError):  # a group is killed atomically, so no fork outruns it
                     os.killpg(now.group, signal.SIGKILL)
 
-    everyone, workers = those(bool), those(is_worker)
     if not wait_until_gone(everyone, 0):
         return Swept()
     left = wait_until_gone(workers, SETTLE)
     leftovers = describe(left)
     for process in left:
         process.send(signal.SIGTERM, END_LOADER, signal.SIGCONT)
-    wait_until_gone(workers, TERM_WAIT, lambda _: not hurry())
+    wait_until_gone(workers, TERM_WAIT, give_up=hurry)
     shared = {now.group for p, now in tree.members().items() if spare(p) or not is_worker(p)}
-    if not (survivors := wait_until_gone(workers, KILL_WAIT, kill)):
-        wait_until_gone(
-            those(is_cleaner), CLEANER_WAIT, lambda left: [p.send(signal.SIGCONT) for p in left]
-        )
-    survivors = wait_until_gone(everyone, SETTLE if survivors else KILL_WAIT, kill)
+    if not (survivors := wait_until_gone(workers, KILL_WAIT, each_round=kill)):
+        wait_until_gone(cleaners, CLEANER_WAIT, each_round=resume)
+    survivors = wait_until_gone(everyone, SETTLE if survivors else KILL_WAIT, each_round=kill)
     return Swept(leftovers, describe(survivors))
+
+
+def resume(members: Iterable[Process]) -> None:
+    for process in members:
+        process.send(signal.SIGCONT)

@@ -11,11 +11,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .errors import LaunchError
-from .process import Process, Stat, stat
+from .process import Process, Stat, read, stat
 
 RLIMIT_LOCKS = 10
 # An argument of each guardian. It avoids our name, so `pkill -f nccl_spawn` spares the shell.
 GUARDS = "guardian-of-job="
+_REMEMBERED = 100_000
 
 
 class Marker(NamedTuple):
@@ -52,11 +53,15 @@ class Marker(NamedTuple):
     def apply(self) -> None:
         resource.setrlimit(self.limit, (self.value, resource.RLIM_INFINITY))
 
-    def on(self, pid: int) -> bool:
-        try:
-            return 0 <= resource.prlimit(pid, self.limit)[0] - self.value < self.span
-        except OSError:
-            return False
+    def covers(self, soft_limit: int) -> bool:
+        return 0 <= soft_limit - self.value < self.span
+
+
+def _listed_limit(pid: int, limit: int) -> int:
+    """A soft limit as /proc lists it, in the kernel's order, or -1."""
+    line = read(pid, "limits").split(b"\n")[1 + limit : 2 + limit]
+    soft = b"".join(line)[26:46].strip()
+    return int(soft) if soft.isdigit() else -1
 
 
 def _pids() -> list[int]:
@@ -79,6 +84,7 @@ class Tree:
         self._markers = frozenset([marker])  # frozen, as the GPU check scans from its own thread
         self._home = home_session  # the owner's session, which others share
         self._known: frozenset[Process] = frozenset()
+        self._listed: dict[tuple[int, int, int], int] = {}
 
     def adopt_session(self, leader: int) -> None:
         """Remember what a rank that has just ended left in its session, marked or not.
@@ -108,7 +114,26 @@ class Tree:
         return session not in (self._home, 0)
 
     def _marked(self, pid: int) -> bool:
-        return any(marker.on(pid) for marker in self._markers)
+        return any(each.covers(self._soft_limit(pid, each.limit)) for each in self._markers)
+
+    def _soft_limit(self, pid: int, limit: int) -> int:
+        try:
+            return resource.prlimit(pid, limit)[0]
+        except PermissionError:  # it has another user or group, as the setgid ssh-agent has
+            pass
+        except OSError:
+            return -1
+        # /proc lists it to anyone, but ten times slower, so ask once for each process. A reused
+        # pid has a new inode.
+        try:
+            key = pid, os.stat(f"/proc/{pid}").st_ino, limit
+        except OSError:
+            return -1
+        if key not in self._listed:
+            if len(self._listed) > _REMEMBERED:
+                self._listed = {}
+            self._listed[key] = _listed_limit(pid, limit)
+        return self._listed.get(key, -1)
 
     def _scan(self) -> dict[Process, Stat]:
         pids = _pids()

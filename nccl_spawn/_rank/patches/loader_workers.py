@@ -9,10 +9,10 @@ from functools import partial, wraps
 from typing import Any
 
 from ..._system.signals import END_LOADER, PASSED, STOPS
-from .. import current as state
+from .. import current
 
 
-def hook_loader(module: Any) -> None:
+def install(module: Any) -> None:
     from multiprocessing.popen_fork import Popen
 
     iterator = getattr(module, "_MultiProcessingDataLoaderIter", None)
@@ -23,7 +23,7 @@ def hook_loader(module: Any) -> None:
     @wraps(original_init)
     def init(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         users = loader.worker_init_fn
-        if state.current:
+        if current.rank:
             loader.worker_init_fn = partial(_shield_worker, users)
         try:
             original_init(self, loader, *args, **kwargs)

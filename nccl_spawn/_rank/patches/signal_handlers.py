@@ -1,18 +1,16 @@
-"""Signal handlers in a rank: when our exception is raised on the main thread, and when not."""
+"""Sets our signal handlers and wake-up descriptor, and keeps track of the user's handlers."""
 
 import _signal  # type: ignore[import-not-found]
 import signal
-import sys
 import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..._protocol.messages import Handlers, Raised, Taken, Unwinding
+from ..._protocol.messages import Handlers, Taken
 from ..._system.signals import NUDGE, SHOW, STOPS
-from .. import communicators, failures
-from .. import current as state
-from ..current import Rank
+from .. import current
+from ..current import CurrentRank
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _replaced: dict[int, Any] = {}
@@ -25,15 +23,14 @@ class _UsersHandler:
         self.handler = handler
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
-        if rank := state.current:
+        if rank := current.rank:
             rank.send(Taken(signum, ours=False, at=time.monotonic()))
-            if rank.exit_due:
-                deliver(rank)
+            rank.pending.deliver_if_aborted()
         self.handler(signum, frame)
 
 
-def install(rank: Rank) -> None:
-    signal.set_wakeup_fd(rank.wakeup_fd, warn_on_full_buffer=False)
+def install(rank: CurrentRank) -> None:
+    signal.set_wakeup_fd(rank.connection.fds.channel, warn_on_full_buffer=False)
     # signal.signal looks these up on each call, so this also covers `from signal import signal`.
     _signal.signal, _signal.getsignal = _set_and_report, _get_unwrapped
     _replaced[NUDGE] = _set_handler(NUDGE, _on_nudge)
@@ -49,7 +46,6 @@ def install(rank: Rank) -> None:
         elif callable(handler):
             _set_handler(signum, _UsersHandler(handler))
     _report_handlers(rank)
-    _retry_if_swallowed()
 
 
 def uninstall() -> None:
@@ -68,7 +64,7 @@ def _get_unwrapped(signum: int) -> Any:
 
 def _set_and_report(signum: int, handler: Any) -> Any:
     """Tell the supervisor of the user's handlers now: when a stop comes, the GIL may be held."""
-    previous, rank = _get_unwrapped(signum), state.current
+    previous, rank = _get_unwrapped(signum), current.rank
     if rank is None or signum not in STOPS:
         _set_handler(signum, handler)
         return previous
@@ -80,13 +76,13 @@ def _set_and_report(signum: int, handler: Any) -> Any:
     return previous
 
 
-def _report_handlers(rank: Rank) -> None:
+def _report_handlers(rank: CurrentRank) -> None:
     own = (each for each in STOPS if _get_handler(each) not in (on_stop_signal, signal.SIG_DFL))
     rank.send(Handlers(frozenset(map(int, own))))
 
 
 def on_stop_signal(signum: int, frame: FrameType | None) -> None:
-    rank = state.current
+    rank = current.rank
     chained = _get_handler(signum) is not on_stop_signal
     # In a forked child, or called through someone else's handler, act as the one that we replaced
     # would have. Chains skip SIG_DFL, and call the one that raises KeyboardInterrupt.
@@ -99,11 +95,8 @@ def on_stop_signal(signum: int, frame: FrameType | None) -> None:
         return
     if rank.debugging and signum == signal.SIGINT:
         raise KeyboardInterrupt
-    if rank.signum is None:
-        rank.signum = signum
-        rank.interrupt_due = not rank.cooperates and rank.raised is None
-        rank.send(Taken(signum, ours=True))
-    deliver(rank)
+    rank.pending.on_signal(signum, rank.cooperates)
+    rank.pending.deliver(frame)
 
 
 # For a job started inside this rank: the signal is to take effect once that job is gone.
@@ -111,67 +104,17 @@ on_stop_signal.acts_as_default = True  # type: ignore[attr-defined]
 
 
 def _on_nudge(signum: int, frame: FrameType | None) -> None:
-    if rank := state.current:
+    if rank := current.rank:
         rank.answered = True
-        deliver(rank)
+        rank.pending.deliver(frame)
 
 
 def _do_nothing(signum: int, frame: FrameType | None) -> None:
     pass
 
 
-def nudge(rank: Rank) -> None:
-    """Make the main thread call deliver() as soon as it runs Python."""
+def nudge(rank: CurrentRank) -> None:
+    """Make the main thread deliver what is pending as soon as it runs Python."""
     if _get_handler(NUDGE) is _on_nudge:
         rank.answered = False
         signal.pthread_kill(rank.main_thread, NUDGE)
-
-
-def deliver(rank: Rank) -> None:
-    """Raise what is due. If now is a bad moment, the watchdog's next nudge tries again."""
-    if rank.shielded or not (rank.interrupt_due or rank.exit_due) or _is_unwinding(rank):
-        return
-    signum = rank.signum or signal.SIGTERM
-    # After an abort tensors hold garbage, and `except KeyboardInterrupt: save()` must not run.
-    keyboard = signum == signal.SIGINT and not rank.exit_due
-    rank.interrupt_due = rank.exit_due = False
-    if rank.interrupted is None:
-        rank.interrupted = communicators.counts()
-    if rank.unwinding:
-        rank.unwinding = None
-        rank.send(Unwinding(None))
-    rank.send(Raised(time.monotonic()))
-    raise _remember(rank, KeyboardInterrupt() if keyboard else SystemExit(128 + signum))
-
-
-def _remember(rank: Rank, error: BaseException) -> BaseException:
-    # Only the id: the exception would keep its frames, and the files open in them, alive.
-    rank.raised = id(error)
-    return error
-
-
-def is_ours(rank: Rank, error: BaseException | None) -> bool:
-    return id(error) == rank.raised and isinstance(error, KeyboardInterrupt | SystemExit)
-
-
-def _is_unwinding(rank: Rank) -> bool:
-    """Whether a `finally` is running for the rank's own failure, or for the echo of a stop."""
-    error = sys.exc_info()[1]
-    reported = rank.unwinding and rank.unwinding[0] in map(id, failures.chain(error))
-    return bool(reported) or failures.is_communication(error)
-
-
-def _retry_if_swallowed() -> None:
-    """Python drops an exception raised inside `__del__` or a weakref callback."""
-    previous = sys.unraisablehook
-
-    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
-        rank = state.current
-        if rank is None or rank.ended or not is_ours(rank, unraisable.exc_value):
-            previous(unraisable)
-        elif communicators.aborted and isinstance(unraisable.exc_value, SystemExit):
-            rank.exit_due = True
-        else:
-            rank.interrupt_due = True
-
-    sys.unraisablehook = hook

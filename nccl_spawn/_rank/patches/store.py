@@ -13,16 +13,14 @@ from datetime import timedelta
 from functools import wraps
 from typing import Any
 
-from ..._protocol.messages import Unwinding
-from .. import communicators, sockets
-from .. import current as state
-from ..current import Rank
+from .. import communicators, current, sockets
+from ..current import CurrentRank
 
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _servers: dict[int, Any] = {}
 
 
-def hook_store(module: Any) -> None:
+def install(module: Any) -> None:
     original = getattr(module, "_create_c10d_store", None)
     if original is None or hasattr(original, "__wrapped__"):
         return
@@ -34,12 +32,10 @@ def hook_store(module: Any) -> None:
         def plain() -> Any:
             return original(hostname, port, rank, world_size, timeout, *args)
 
-        me = state.current
+        me = current.rank
         if me is None or world_size < 1 or not 0 < port < 65536:
             return plain()
-        if me.unwinding:
-            me.unwinding = None
-            me.send(Unwinding(None))
+        me.pending.on_recovery()
         store = _connect(me, plain, hostname, port, rank, timeout)
         return _next_generation(store, rank, world_size)
 
@@ -47,7 +43,7 @@ def hook_store(module: Any) -> None:
 
 
 def _connect(
-    me: Rank, plain: Callable[[], Any], host: str, port: int, rank: int, timeout: timedelta
+    me: CurrentRank, plain: Callable[[], Any], host: str, port: int, rank: int, timeout: timedelta
 ) -> Any:
     from torch.distributed import TCPStore
 

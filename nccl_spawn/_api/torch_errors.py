@@ -1,0 +1,67 @@
+"""The exceptions and warnings of torch.multiprocessing, which callers catch and match."""
+
+import logging
+import pickle
+import signal
+from contextlib import suppress
+from functools import partial
+
+from .._policy.actions import Action, Kill, Send
+from .._policy.blame import LOST_RESULT
+from .._policy.outcome import Outcome, RankEnd
+from .._policy.state import State
+from .._report import wording
+from .._report.console import Console
+from .._system import signals
+
+
+def warn(action: Action, state: State, console: Console) -> None:
+    """In torch's words, to its logger."""
+    match action:
+        case Kill(index):
+            text = "Unable to shutdown process %s via SIGTERM , forcefully exiting via SIGKILL"
+        case Send(index, signal.SIGTERM):
+            text = "Terminating process %s via signal SIGTERM"
+        case _:
+            return
+    if state.stop and state.stop.reason == "failure":
+        logger = logging.getLogger("torch.multiprocessing.spawn")
+        console.submit(partial(logger.warning, text, state.ranks[index].pid))
+
+
+def error_for(outcome: Outcome, state: State) -> BaseException | None:
+    cause = outcome.cause
+    if cause.kind == "success":
+        return None
+    if cause.kind == "timeout":
+        timeout = state.rules.settings.timeout
+        return TimeoutError(f"the job was stopped at its timeout of {timeout:g} s")
+    if cause.kind != "failure":
+        rank = outcome.ranks[cause.rank or 0]
+        return _of_rank(rank._replace(exit_code=-(cause.signum or signal.SIGTERM), traceback=""))
+    rank = outcome.failures[0]
+    error, ended = _of_rank(rank), state.ranks[rank.rank].ended
+    if ended and ended.failure and ended.failure.pickled:
+        with suppress(Exception):
+            error.__cause__ = pickle.loads(ended.failure.pickled)
+    return error
+
+
+def _of_rank(rank: RankEnd) -> BaseException:
+    from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
+
+    index, lost = rank.rank, rank.summary == LOST_RESULT and not rank.exit_code
+    code = rank.exit_code or int(not lost)
+    error: BaseException
+    if rank.traceback:
+        heading = f"\n\n-- Process {index} terminated with the following error:\n"
+        error = ProcessRaisedException(heading + wording.inert(rank.traceback), index, rank.pid)
+    else:
+        name = signals.name(-code) if code < 0 else None
+        how = f"signal {name}" if name else LOST_RESULT if lost else f"exit code {code}"
+        error = ProcessExitedException(
+            f"process {index} terminated with {how}", index, rank.pid, code, name
+        )
+    for spelling in ("pid", "error_pid"):  # torch renamed the first to the second
+        setattr(error, spelling, rank.pid)
+    return error

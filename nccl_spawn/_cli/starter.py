@@ -1,0 +1,51 @@
+"""Starts one rank of the command line: a script, any other command, or a fork of the preloader."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from .._protocol.messages import Spec
+from .._supervisor import variables
+from .._supervisor.rank_process import RankProcess, Started
+from .._system import terminal
+from .._system.interpreter import entry_code
+from .children import Children
+from .logs import RankStreams
+from .plan import Plan
+from .preloader import Preloader
+
+
+class Starter(NamedTuple):
+    """Good for one attempt."""
+
+    plan: Plan
+    world: variables.World
+    environment: Mapping[str, str]
+    streams: RankStreams
+    children: Children
+    preloader: Preloader | None
+
+    def start(self, spec: Spec, rank: RankProcess) -> Started:
+        if error_file := self.streams.path(spec.local_rank, "error.json"):
+            spec = spec._replace(environment={"TORCHELASTIC_ERROR_FILE": error_file})
+        spec, plan = variables.place(spec, self.world), self.plan
+        with ExitStack() as opened:
+
+            def keep(fd: int) -> int:
+                opened.callback(os.close, fd)
+                return fd
+
+            readable = terminal.owns_terminal() or not os.isatty(0)
+            streams = [0 if readable else keep(os.open(os.devnull, os.O_RDONLY))]
+            streams += [keep(self.streams.open(spec, stream)) for stream in (1, 2)]
+            if self.preloader:
+                return self.preloader.fork(spec, [*rank.fds, *streams])
+            environment = {**self.environment, **spec.environment}
+            if plan.python is None:
+                return self.children.start(plan.script.argv, environment, spec.marker, streams)
+            rank.channel.send((spec, plan.script))
+            argv = [plan.python, "-u", "-c", entry_code("_rank.script"), *map(str, rank.fds)]
+            return self.children.start(
+                argv + plan.script.argv, environment, spec.marker, streams, rank.fds
+            )

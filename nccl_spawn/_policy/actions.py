@@ -1,0 +1,98 @@
+"""What the policy can order. Ranks are given by local rank, except in what is shown."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from .._protocol.messages import Stack
+from .._protocol.records import record
+from .outcome import Outcome
+from .state import NodeView, Occasion, State, Stop
+
+
+@record
+class Begin(NamedTuple):
+    """A stop has begun. Hold the calls of should_stop() until the last step is set."""
+
+    stop: Stop
+
+
+@record
+class Send(NamedTuple):
+    rank: int
+    signum: int
+
+
+@record
+class Tell(NamedTuple):
+    rank: int
+    message: object
+
+
+@record
+class Kill(NamedTuple):
+    rank: int
+
+
+@record
+class Dump(NamedTuple):
+    """Have faulthandler write the rank's stacks."""
+
+    rank: int
+
+
+@record
+class ReadDump(NamedTuple):
+    rank: int
+
+
+@record
+class CountSteps(NamedTuple):
+    """Repeated until it is answered, since a rank may be inside should_stop()."""
+
+
+@record
+class SetLastStep(NamedTuple):
+    call: int
+
+
+@record
+class Show(NamedTuple):
+    occasion: Occasion
+    stacks: Mapping[int, Stack | None]
+    silent: frozenset[int]  # ranks whose watchdogs did not answer
+
+
+@record
+class Notice(NamedTuple):
+    """Say what a slow stop waits for."""
+
+    places: Mapping[int, str]  # by rank
+    nodes: tuple[int, ...] = ()
+
+
+@record
+class NameUnfinished(NamedTuple):
+    """Say that a rank has ended with a collective that no peer will enter."""
+
+    rank: int
+
+
+@record
+class Share(NamedTuple):
+    view: NodeView
+
+
+@record
+class Finish(NamedTuple):
+    """The attempt is over. With `again`, the state is already that of the next."""
+
+    outcome: Outcome
+    again: Literal["restart", "resize"] | None
+
+
+Action = (
+    (Begin | Send | Tell | Kill | Dump | ReadDump | CountSteps | SetLastStep)
+    | (Show | Notice | NameUnfinished)
+    | (Share | Finish)
+)
+Result = tuple[State, tuple[Action, ...]]

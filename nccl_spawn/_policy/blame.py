@@ -1,0 +1,100 @@
+"""How each rank ended, and whether that is its own fault."""
+
+from signal import SIGKILL
+
+from .._protocol.messages import Failure
+from .._system import signals
+from .outcome import Blame, End, RankEnd
+from .state import Death, RankState, State
+
+# A scheduler that signals every pid may reach a rank's own handler this long before it reaches us.
+_SAME_SIGNAL = 0.5
+LOST_RESULT = "exit code 0 but no result: it called os._exit or exec, or closed our descriptors"
+
+
+def is_blamed(state: State, rank: RankState) -> bool:
+    return _classify(state, rank)[1] != Blame.NONE
+
+
+def judge_all(state: State, now: float) -> tuple[RankEnd, ...]:
+    if state.first_rank is None:
+        return ()
+    ends = [_judge(state, index, now) for index in range(len(state.ranks))]
+    never = range(len(ends), state.rules.nprocs)
+    return (*ends, *(RankEnd(state.number(index), None, "not_started", None) for index in never))
+
+
+def _judge(state: State, index: int, now: float) -> RankEnd:
+    rank = state.ranks[index]
+    end, blame, failure = _classify(state, rank)
+    death, code = rank.death or Death(None), _code(rank)
+    at = failure.at if failure else rank.died_at if rank.death else state.monotonic(now)
+    if blame == Blame.OWN and failure and failure.communication:
+        blame = Blame.COMMUNICATION
+    # A crash is never a way of obeying a stop, unless we have aborted under its feet.
+    crashed = end == "signalled" and rank.ready and rank.abort_at is None
+    if blame != Blame.NONE and not crashed and at >= _reached_at(state, rank):
+        blame = Blame.AFTER_STOP
+    # A rank that went on to fail by itself did not do so where it was last seen.
+    by_itself = end in ("raised", "exited", "signalled")
+    return RankEnd(
+        rank=state.number(index),
+        pid=rank.pid,
+        end=end,
+        exit_code=failure.exit_code if failure else code,
+        blame=blame,
+        at=at + state.epoch,
+        summary=failure.summary if failure else _exit_text(end, code),
+        traceback=failure.traceback if failure else "",
+        notes=death.notes if rank.killed_at is None else (),
+        stack=death.crash or (() if by_itself else rank.last_seen),
+        peak_memory=death.peak_memory,
+        aborted=rank.aborted,
+        host=state.rules.host,
+    )
+
+
+def _reached_at(state: State, rank: RankState) -> float:
+    """When the stop reached the user's code."""
+    handled = rank.handled_at
+    for cause in state.causes:
+        if cause.kind == "signal" and handled is not None and cause.at - handled <= _SAME_SIGNAL:
+            return handled
+    return float("inf") if rank.reached_at is None else rank.reached_at
+
+
+def _code(rank: RankState) -> int:
+    """One that is still there has outlived our SIGKILL."""
+    return (rank.death.code or 0) if rank.death else -SIGKILL
+
+
+def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None]:
+    code, stop = _code(rank), state.stop
+    killed = rank.killed_at is not None and code == -SIGKILL
+
+    def hung(forced_at: float | None) -> bool:
+        """With no stop, we use force only on ranks that are all in teardown."""
+        return forced_at is not None and (stop is None or forced_at < stop.at)
+
+    if rank.ended and rank.ended.interrupted:
+        obeyed = rank.ended_in_stop and not hung(rank.abort_at)
+        return ("stopped", Blame.NONE, None) if obeyed else ("hung", Blame.OWN, None)
+    # What was in flight in destroy counts only if the rank never got to say more.
+    failure = rank.ended.failure if rank.ended else rank.unwinding if killed else None
+    if failure:
+        return ("raised" if failure.traceback else "exited"), Blame.OWN, failure
+    if code == 0:
+        lost = state.rules.needs_results and not rank.ended
+        return ("exited", Blame.OWN, None) if lost else ("finished", Blame.NONE, None)
+    if killed:
+        unfinished = not rank.ended and hung(rank.killed_at)
+        return ("hung", Blame.OWN, None) if unfinished else ("killed", Blame.NONE, None)
+    if stop and rank.ended_in_stop and -code == stop.signum and (rank.signalled or rank.heard):
+        return "stopped", Blame.NONE, None
+    return ("signalled" if code < 0 else "exited"), Blame.OWN, None
+
+
+def _exit_text(end: End, code: int) -> str:
+    if end == "exited" and code == 0:
+        return LOST_RESULT
+    return f"signal {signals.name(-code)}" if code < 0 else f"exit code {code}"

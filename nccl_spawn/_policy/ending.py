@@ -1,0 +1,69 @@
+"""The end of an attempt: the sweep, the wait for other nodes, and whether to start again."""
+
+from typing import Literal
+
+from . import blame, other_nodes, stops
+from .actions import Finish, Result
+from .events import Cleared
+from .outcome import Outcome
+from .state import State
+
+REAP_WAIT = 1.0  # then a rank that outlives SIGKILL is left to the sweep
+OTHERS_WAIT = 20.0  # on top of the grace, for another node's sweep and GPU check
+
+
+def sweep_if_due(state: State, now: float) -> Result:
+    def is_gone(alive: bool, killed_at: float | None) -> bool:
+        return not alive or (killed_at is not None and now >= killed_at + REAP_WAIT)
+
+    due = state.phase == "preparing" and state.stop is not None
+    if state.phase == "running" and not state.launching:
+        due = all(is_gone(rank.alive, rank.killed_at) for rank in state.ranks)
+    return (state._replace(phase="sweeping") if due else state), ()
+
+
+def on_cleared(state: State, cleared: Cleared, now: float) -> State:
+    state = state._replace(phase="concluding", swept_at=now, epoch=cleared.epoch)
+    ends = blame.judge_all(state, now)
+    return state._replace(
+        swept=Outcome((), ends, cleared.leftovers, cleared.survivors, cleared.gpus)
+    )
+
+
+def finish_if_due(state: State, now: float) -> Result:
+    if state.phase != "concluding" or _waits_for_others(state, now):
+        return state, ()
+    outcome = other_nodes.whole_outcome(state)
+    again = _again(state, outcome)
+    if again is None:
+        return state._replace(phase="over"), (Finish(outcome, None),)
+    fresh = State(
+        state.rules,
+        state.started,
+        state.frozen,
+        state.restarts + (again == "restart"),
+        joining_since=state.joining_since,
+    )
+    return fresh, (Finish(outcome, again),)
+
+
+def _waits_for_others(state: State, now: float) -> bool:
+    """They may need our store, and their ranks may be the cause."""
+    if state.impatient or not stops.awaited_nodes(state):
+        return False
+    if not state.stop or not state.causes:  # their own deadlines bound it, or their silence
+        return True
+    since = max(state.stop.at, state.swept_at)
+    return now < since + state.rules.settings.shutdown_timeout + OTHERS_WAIT
+
+
+def _again(state: State, outcome: Outcome) -> Literal["restart", "resize"] | None:
+    """This uses only what all nodes know alike, so that they agree."""
+    kinds = {cause.kind for cause in (*outcome.causes, outcome.cause)}
+    if outcome.leaks or kinds - {"failure", "lost", "resize"}:
+        return None
+    if "lost" in kinds and not state.rules.replaces_lost_nodes:
+        return None
+    if outcome.cause.kind == "resize":
+        return "resize"
+    return "restart" if state.restarts < state.rules.max_restarts else None

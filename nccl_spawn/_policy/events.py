@@ -1,0 +1,120 @@
+"""What can happen to a job. Ranks are given by local rank."""
+
+from typing import Literal, NamedTuple
+
+from .._protocol.messages import Frame
+from .._protocol.records import record
+from .._system.sweep import Leftover
+from .outcome import Gpu
+from .state import Death, NodeView
+
+
+@record
+class Tick(NamedTuple):
+    """Time has passed, or a batch of events is complete."""
+
+
+@record
+class Frozen(NamedTuple):
+    """The supervisor has just been paused for so long, and most likely its ranks with it."""
+
+    seconds: float
+
+
+@record
+class Signalled(NamedTuple):
+    signum: int
+    source: str = "handler"  # one Ctrl-C can reach us twice, through a handler and the relay
+
+
+@record
+class Halt(NamedTuple):
+    """The caller has raised or is exiting, the launch has failed, or the supervisor itself has."""
+
+    reason: Literal["caller", "launch", "internal"]
+    text: str = ""
+
+
+@record
+class Joining(NamedTuple):
+    active: bool
+    grace_period: float | None = None
+
+
+@record
+class Placed(NamedTuple):
+    """This node has its place in an attempt, and may launch."""
+
+    first_rank: int = 0
+    node: int = 0
+    nodes: int = 1
+    restarts: int = 0
+
+
+@record
+class Launched(NamedTuple):
+    """The next rank has been started."""
+
+    pid: int
+
+
+@record
+class Said(NamedTuple):
+    rank: int
+    message: object
+
+
+@record
+class Dumped(NamedTuple):
+    """The answer to ReadDump."""
+
+    rank: int
+    frames: tuple[Frame, ...]
+
+
+@record
+class Counted(NamedTuple):
+    """The answer to CountSteps."""
+
+    steps: int
+
+
+@record
+class Exited(NamedTuple):
+    rank: int
+    death: Death
+
+
+@record
+class Cleared(NamedTuple):
+    """The sweep and the GPU check are done."""
+
+    epoch: float = 0.0  # time.time() less time.monotonic()
+    leftovers: tuple[Leftover, ...] = ()
+    survivors: tuple[Leftover, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
+
+
+@record
+class NodeSaid(NamedTuple):
+    node: int
+    view: NodeView
+
+
+@record
+class NodeLost(NamedTuple):
+    node: int
+    at: float  # time.time()
+    how: str
+
+
+@record
+class NodeWaits(NamedTuple):
+    """A new node wants to join."""
+
+
+Event = (
+    (Tick | Frozen | Signalled | Halt | Joining | Placed | Launched | Cleared)
+    | (Said | Dumped | Counted | Exited)
+    | (NodeSaid | NodeLost | NodeWaits)
+)

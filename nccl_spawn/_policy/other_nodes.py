@@ -1,0 +1,108 @@
+"""Makes one job of several nodes: one stop, one last step, one verdict."""
+
+from signal import SIGTERM
+
+from .._protocol.messages import Progress
+from . import stops
+from .actions import CountSteps, Result, SetLastStep, Share
+from .events import NodeLost, NodeSaid, NodeWaits
+from .outcome import Cause, Outcome
+from .state import NodeView, Peer, State
+
+_VANISHED = Peer(False, Progress({}))
+
+
+def on_event(state: State, event: NodeSaid | NodeLost | NodeWaits, now: float) -> Result:
+    if state.phase in ("preparing", "over"):  # it is about an attempt that has ended
+        return state, ()
+    match event:
+        case NodeSaid(node, view):
+            state = state._replace(others={**state.others, node: view})
+            if view.stop:
+                return stops.begin(state, "remote", view.stop, now)
+        case NodeLost(node, at, how):
+            cause = Cause("lost", at, text=f"node {node} {how}")
+            state = state._replace(lost={node: cause, **state.lost})
+            if _losses(state):
+                return stops.begin(state, "lost", SIGTERM, now)
+        case NodeWaits() if _is_worth_resizing(state):
+            cause = Cause("resize", text="starting again to admit a new node")
+            return stops.begin_for(state, cause, now)
+    return state, ()
+
+
+def _is_worth_resizing(state: State) -> bool:
+    """Not once the work is done, which would then be done twice, nor when the attempt is ending."""
+    unfinished = state.launching or any(rank.alive and not rank.ended for rank in state.ranks)
+    return unfinished and not state.stop and state.failed_at is None
+
+
+def _losses(state: State) -> tuple[Cause, ...]:
+    """A node that has said how it ended is free to go, unless we need it to hear of the rest."""
+    if all(view.end for view in state.others.values()):
+        return ()
+    lost = sorted(state.lost.items())
+    return tuple(cause for node, cause in lost if node == 0 or not state.others[node].end)
+
+
+def _own_peers(state: State) -> tuple[Peer, ...]:
+    never_launched = (_VANISHED,) * (len(state.ranks) < state.rules.nprocs)
+    return (*(Peer(rank.alive, rank.progress) for rank in state.ranks), *never_launched)
+
+
+def all_peers(state: State) -> list[Peer]:
+    remote = [peer for view in state.others.values() for peer in view.peers]
+    return [*_own_peers(state), *remote, *[_VANISHED] * bool(_losses(state))]
+
+
+def are_closing(state: State) -> bool:
+    return all(state.others[node].closing for node in stops.awaited_nodes(state))
+
+
+def agree_on_last_step(state: State, now: float) -> Result:
+    """should_stop() turns true at the first call that no rank of any node has made yet."""
+    if state.last_step is not None or not (state.stop or state.phase == "sweeping"):
+        return state, ()
+    if state.steps is None and state.ranks and not state.swept:
+        return state, (CountSteps(),)
+    if not state.stop or any(state.others[n].steps is None for n in stops.awaited_nodes(state)):
+        return state, ()
+    last = 1 + max([state.steps or 0, *(view.steps or 0 for view in state.others.values())])
+    return state._replace(last_step=last), (SetLastStep(last),)
+
+
+def share(state: State, now: float) -> Result:
+    if not state.others:
+        return state, ()
+    closing = state.closing
+    view = NodeView(
+        stop=state.stop.signum if state.stop else None if state.failed_at is None else SIGTERM,
+        closing=closing,
+        peers=_own_peers(state) if state.stop or closing else (),
+        steps=state.steps,
+        end=_own_outcome(state),
+    )
+    return (state, ()) if view == state.shared else (state._replace(shared=view), (Share(view),))
+
+
+def _own_outcome(state: State) -> Outcome | None:
+    causes = tuple(cause._replace(at=cause.at + state.epoch) for cause in state.causes)
+    return state.swept and state.swept._replace(causes=causes)
+
+
+def whole_outcome(state: State) -> Outcome:
+    """Ours with the other nodes', so that every node comes to the same verdict."""
+    own = _own_outcome(state)
+    assert own is not None
+    ends = {node: view.end for node, view in sorted(state.others.items()) if view.end}
+    causes = [
+        cause._replace(text=f"{cause.text} on node {node}")
+        for node, end in ends.items()
+        for cause in end.causes
+    ]
+    ranks = [rank for end in (own, *ends.values()) for rank in end.ranks]
+    return own._replace(
+        causes=(*own.causes, *causes, *_losses(state)),
+        ranks=tuple(sorted(ranks, key=lambda rank: rank.rank)),
+        nodes_with_survivors=tuple(node for node, end in ends.items() if end.survivors),
+    )

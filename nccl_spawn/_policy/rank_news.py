@@ -1,0 +1,109 @@
+"""Records what a rank says and how it ends."""
+
+from signal import SIGINT
+
+from .._protocol import messages as m
+from .._system.signals import PASSED, SHOW, STOPS
+from . import blame, pictures, stops
+from .actions import Result
+from .events import Dumped, Exited, Said
+from .outcome import Cause
+from .state import Death, RankState, State
+
+
+def on_event(state: State, event: Said | Dumped | Exited, now: float) -> Result:
+    match event:
+        case Said(index, message):
+            return _on_message(state, index, message, now)
+        case Dumped(index, frames):
+            return (pictures.add(state, index, m.Stack(frames, {})) if frames else state), ()
+        case Exited(index, death):
+            return _on_exit(state, index, death, now), ()
+
+
+def _fail(state: State, now: float) -> State:
+    return state if state.failed_at is not None else state._replace(failed_at=now)
+
+
+def _on_exit(state: State, index: int, death: Death, now: float) -> State:
+    rank = state.ranks[index]
+    if death.code is None:  # the rank's own word must do
+        death = death._replace(code=0 if rank.ended else 255)
+    if not rank.failed:
+        rank = rank._replace(ended_in_stop=state.stop is not None)
+    rank = rank._replace(death=death, died_at=state.monotonic(now))
+    state = state.with_rank(index, rank)
+    return _fail(state, now) if blame.is_blamed(state, rank) else state
+
+
+def _on_message(state: State, index: int, message: object, now: float) -> Result:
+    before = state.ranks[index]
+    rank = _record_signals(before, message, state.stop is not None, now)
+    state = state.with_rank(index, _record_work(rank, message, state.stop is not None, now))
+    match message:
+        case m.Heard(signum) if signum == SHOW:
+            return pictures.take(state, "asked", now)
+        case m.Heard(signum) if signum in STOPS and signum not in before.handlers:
+            if not (before.debugging and signum == SIGINT) and signum not in before.expected:
+                return _stop_for_rank(state, index, signum, now)
+        case m.Taken(signum, True):  # also when asyncio has taken the wake-up descriptor
+            return _stop_for_rank(state, index, signum, now)
+        case m.Stack():
+            return pictures.add(state, index, message), ()
+        case m.Ended(failure) if failure:
+            return _fail(state, now), ()
+    return state, ()
+
+
+def _stop_for_rank(state: State, index: int, signum: int, now: float) -> Result:
+    if state.stop:  # then the signal is most likely our own
+        return state, ()
+    return stops.begin_for(state, Cause("signal", signum=signum, rank=state.number(index)), now)
+
+
+def _record_signals(rank: RankState, message: object, stopping: bool, now: float) -> RankState:
+    match message:
+        case m.Heard(signum) if signum in rank.expected:
+            at = rank.expected.index(signum)
+            return rank._replace(expected=rank.expected[:at] + rank.expected[at + 1 :])
+        case m.Heard(signum) | m.Taken(signum, True) if signum in STOPS or signum in PASSED:
+            heard = tuple({**dict(rank.heard), signum: now}.items())
+            return rank._replace(heard=heard, taken=rank.taken or isinstance(message, m.Taken))
+        case m.Taken(_, False, when) if not stopping:
+            return rank._replace(handled_at=when)
+        case m.Taken(_, False, when):
+            return rank._replace(reached_at=rank.reached_at or when)
+        case m.Raised(when):
+            return rank._replace(
+                taken=True, reached_at=(rank.reached_at or when) if stopping else None
+            )
+        case m.Handlers(signums):
+            return rank._replace(handlers=signums)
+        case m.Disconnected():  # from now on it is like a command that never ran our code
+            return rank._replace(mute=True, handlers=frozenset(STOPS), debugging=False)
+    return rank
+
+
+def _record_work(rank: RankState, message: object, stopping: bool, now: float) -> RankState:
+    match message:
+        case m.Ready():
+            return rank._replace(ready=True)
+        case m.Cooperates():
+            return rank._replace(cooperates=True)
+        case m.Debugging(active):
+            return rank._replace(debugging=active)
+        case m.Progress():
+            return rank._replace(progress=message, busy_at=now if message.busy else rank.busy_at)
+        case m.Stack():
+            return rank._replace(asked=False)
+        case m.Unwinding(failure):
+            return rank._replace(unwinding=failure)
+        case m.Ended():
+            return rank._replace(ended=message, ended_in_stop=stopping)
+        case m.Teardown(active, final):
+            return rank._replace(teardown=active, final=final)
+        case m.Aborted():
+            return rank._replace(aborted=True)
+        case m.Holding(nccl, store):
+            return rank._replace(holds_nccl=nccl, holds_store=store)
+    return rank

@@ -1,0 +1,18 @@
+"""Raises our exception again if Python drops it, as inside `__del__` or a weakref callback."""
+
+import sys
+
+from .. import current
+
+
+def install() -> None:
+    previous = sys.unraisablehook
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        rank = current.rank
+        if rank is None or rank.ended or not rank.pending.is_ours(unraisable.exc_value):
+            previous(unraisable)
+        else:
+            rank.pending.on_swallowed(unraisable.exc_value)
+
+    sys.unraisablehook = hook

@@ -1,0 +1,128 @@
+"""The exception that is due on a rank's main thread: whether, which and when."""
+
+import signal
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+
+from .._protocol.groups import Counts
+from .._protocol.messages import Failure, Raised, Taken, Unwinding
+from . import communicators, failures
+
+# An exception between one of these and its caller leaves a lock held, as a DataLoader's queue's.
+_LOCK_MODULES = {"threading", "multiprocessing.synchronize"}
+_LOCK_STEPS = {"__enter__", "__exit__", "_release_save", "_acquire_restore"}
+_MOST_DELAYS = 5  # it may be waiting for that lock for good
+
+
+class PendingException:
+    """Exceptions are kept by id: a reference would keep their frames, and open files, alive."""
+
+    def __init__(self, send: Callable[[object], bool]) -> None:
+        self._send = send
+        # The main thread is in our code. Others assign this, since a call could be interrupted.
+        self.shielded = True
+        self.signum: int | None = None  # the stop signal that our handler took
+        self.counts_when_raised: Counts | None = None
+        self._interrupt = False
+        self._exit = False  # NCCL was aborted, and the main thread has not been told
+        self._raised: int | None = None
+        self._has_failed = False
+        self._delays = 0
+        self._held_for: int | None = None
+        self._unwinding: tuple[int, Failure] | None = None
+
+    @property
+    def is_due(self) -> bool:
+        return self._interrupt or self._exit
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.signum is not None or self._raised is not None
+
+    def is_ours(self, error: BaseException | None) -> bool:
+        return id(error) == self._raised and isinstance(error, KeyboardInterrupt | SystemExit)
+
+    def on_signal(self, signum: int, cooperates: bool) -> None:
+        if self.signum is None:
+            self.signum = signum
+            self._interrupt = not cooperates and not self._has_failed and self._raised is None
+            self._send(Taken(signum, ours=True))
+
+    def on_abort(self) -> None:
+        self._exit = True
+
+    def on_swallowed(self, error: BaseException | None) -> None:
+        """Python has dropped what we raised."""
+        if communicators.aborted and isinstance(error, SystemExit):
+            self._exit = True
+        else:
+            self._interrupt = True
+
+    def before_destroy(self, failure: BaseException) -> None:
+        """Closing the group makes the peers fail, and they may well report before we do."""
+        if not self._unwinding or self._unwinding[0] != id(failure):
+            self._unwinding = id(failure), failures.describe(failure)
+            self._send(Unwinding(self._unwinding[1]))
+
+    def after_destroy(self, error: BaseException, stopping: bool) -> None:
+        """Let the rest of that `except` or `finally` run. What is due stays due."""
+        self._held_for = id(error)
+        if not stopping:  # the abort was destroy's own, and the script may recover
+            self._exit = False
+
+    def on_recovery(self) -> None:
+        """The exception that was in flight in destroy has been handled."""
+        self._held_for = None
+        if self._unwinding:
+            self._unwinding = None
+            self._send(Unwinding(None))
+
+    def first_seen(self, error: BaseException) -> float | None:
+        """When this error, or one that led to it, was in flight in destroy."""
+        seen = self._unwinding
+        return seen[1].at if seen and seen[0] in map(id, failures.chain(error)) else None
+
+    def on_end(self, failed: bool) -> None:
+        """After a failure its exit handlers are its clean-up, which a stop does not cut short."""
+        self._has_failed = failed
+        self._interrupt = self._exit = False
+
+    def deliver_if_aborted(self) -> None:
+        if self._exit:
+            self.deliver()
+
+    def deliver(self, frame: FrameType | None = None) -> None:
+        """Raise what is due. If now is a bad moment, the watchdog's next nudge tries again."""
+        if self.shielded or not self.is_due or self._is_cleaning_up():
+            return
+        if not self._exit and _is_at_lock(frame) and self._delays < _MOST_DELAYS:
+            self._delays += 1
+            return
+        signum = self.signum or signal.SIGTERM
+        # After an abort tensors hold garbage, and `except KeyboardInterrupt: save()` must not run.
+        keyboard = signum == signal.SIGINT and not self._exit
+        self._interrupt = self._exit = False
+        if self.counts_when_raised is None:
+            self.counts_when_raised = communicators.counts()
+        self.on_recovery()
+        self._send(Raised(time.monotonic()))
+        raise self._remember(KeyboardInterrupt() if keyboard else SystemExit(128 + signum))
+
+    def _remember(self, error: BaseException) -> BaseException:
+        self._raised = id(error)
+        return error
+
+    def _is_cleaning_up(self) -> bool:
+        """Whether a handler is running that has destroyed a group, or for the echo of a stop."""
+        error = sys.exc_info()[1]
+        marked = {self._held_for, self._unwinding and self._unwinding[0]}
+        in_flight = map(id, failures.chain(error))
+        return not marked.isdisjoint(in_flight) or failures.is_communication(error)
+
+
+def _is_at_lock(frame: FrameType | None) -> bool:
+    if frame is None or frame.f_code.co_name not in _LOCK_STEPS:
+        return False
+    return frame.f_globals.get("__name__") in _LOCK_MODULES

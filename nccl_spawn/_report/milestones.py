@@ -1,0 +1,30 @@
+"""When each step of an attempt was first taken, for the JSON report."""
+
+import time
+
+from .._policy.actions import Action, Begin, Kill, Send, Tell
+from .._policy.state import State
+from .._protocol.messages import Abort
+from .._system.signals import STOPS
+
+_STEPS = "started stop_began signalled aborted killed ranks_gone swept checked"
+
+
+class Milestones:
+    def __init__(self) -> None:
+        self.times: dict[str, float | None] = dict.fromkeys(_STEPS.split())
+        self.note("started")
+
+    def note(self, step: str) -> None:
+        self.times[step] = self.times[step] or time.time()
+
+    def note_action(self, action: Action, state: State) -> None:
+        match action:
+            case Begin():
+                self.note("stop_began")
+            case Send(_, signum) if signum in STOPS and state.stop:
+                self.note("signalled")
+            case Tell(_, Abort()):
+                self.note("aborted")
+            case Kill():
+                self.note("killed")

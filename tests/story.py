@@ -1,0 +1,92 @@
+"""Plays a list of events to the policy, on a clock of our own, in the supervisor's place."""
+
+from nccl_spawn._policy import actions as a
+from nccl_spawn._policy import events as e
+from nccl_spawn._policy.outcome import Outcome, RankEnd
+from nccl_spawn._policy.state import Death, NodeView, Rules, State
+from nccl_spawn._policy.step import step
+from nccl_spawn._protocol import messages as m
+from nccl_spawn._protocol.groups import GroupKey
+from nccl_spawn._protocol.settings import Settings
+
+STEP = 0.05
+NCCL, GLOO = GroupKey("nccl", "0", 1), GroupKey("gloo", "0", 1)
+BOOM = m.Failure(0, 1, "ValueError: boom", "Traceback\nValueError: boom\n")
+
+
+class Story:
+    """One attempt. Killed ranks do not exit unless an event says so, as in state D."""
+
+    def __init__(
+        self, events, seconds=40, nprocs=2, nodes=1, sweep=0, survivors=(), steps=0, **options
+    ):
+        settings = {name: options.pop(name) for name in Settings._fields if name in options}
+        self.state = State(Rules(Settings(**settings), nprocs, **options), 0)
+        self.actions, self.swept_at, self.finish, self.finished_at = [], None, None, None
+        self.states = []  # the state that came with each action
+        launch = [e.Joining(True), e.Placed(nodes=nodes), *map(e.Launched, range(nprocs))]
+        pending = sorted([*((0, each) for each in launch), *events], key=lambda pair: pair[0])
+        for tick in range(round(seconds / STEP)):
+            now = round(tick * STEP, 2)
+            due = [event for at, event in pending if at <= now]
+            del pending[: len(due)]
+            for event in [*due, e.Tick()]:
+                self._feed(event, now, steps)
+            if self.finish:
+                break
+            if self.state.phase == "sweeping" and self.swept_at is None:
+                self.swept_at = now
+                pending.append((now + sweep, e.Cleared(survivors=survivors)))
+                pending.sort(key=lambda pair: pair[0])
+
+    def _feed(self, event, now, steps):
+        about_a_rank = isinstance(event, e.Said | e.Exited)
+        if about_a_rank and (self.state.swept or not self.state.ranks[event.rank].alive):
+            return
+        self.state, actions = step(self.state, event, now)
+        for action in actions:
+            self.actions.append((now, action))
+            self.states.append(self.state)
+            if isinstance(action, a.Finish):
+                self.finish, self.finished_at = action, now
+            elif action == a.CountSteps():
+                self._feed(e.Counted(steps), now, steps)
+
+    @property
+    def outcome(self):
+        return self.finish.outcome
+
+    def times(self, wanted):
+        return [at for at, action in self.actions if action == wanted]
+
+    def of_kind(self, kind):
+        return [action for _, action in self.actions if isinstance(action, kind)]
+
+
+def exits(at, rank, code=0):
+    return at, e.Exited(rank, Death(code))
+
+
+def says(at, rank, message):
+    return at, e.Said(rank, message)
+
+
+def finishes(at, rank):
+    return [says(at, rank, m.Ended()), exits(at, rank)]
+
+
+def raises(at, rank):
+    return [says(at, rank, m.Ended(BOOM._replace(at=at))), exits(at, rank, 1)]
+
+
+def obeys(at, rank, signum):
+    return [
+        says(at, rank, m.Raised(at)),
+        says(at, rank, m.Ended(interrupted=True)),
+        exits(at, rank, -signum),
+    ]
+
+
+def node_ends(at, node=1, stop=None, **outcome):
+    end = Outcome(**{"ranks": (RankEnd(10 * node, 1, "finished", 0),), **outcome})
+    return at, e.NodeSaid(node, NodeView(stop, closing=True, steps=0, end=end))
