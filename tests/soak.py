@@ -53,6 +53,13 @@ WORKLOADS = {
         "ddp.waits": "succeeds",
     },
 }
+# The ranks that have no `finally`, or that nothing can bring back to it.
+NO_FINALLY = {
+    **dict.fromkeys(["plain.blocked", "plain.holds_gil"], frozenset([1])),
+    **dict.fromkeys(["plain.leaves_a_daemon", "plain.steps"], frozenset(range(3))),
+    "plain.slow_clean_up": frozenset(range(3)),
+}
+FAILS_AT_ONCE = {"ddp.unmatched_and_raises"}
 ENTRIES = ["cli", "preload", "spawn", "fork", "forkserver", "run"]
 HANG = 60
 # A traceback through our code. Those of a rank's forked children end in Ctrl-C, and interleave.
@@ -96,11 +103,12 @@ def start(scenario, folder, env):
     argv = command(entry, scenario.workload, scenario.nprocs, flags, options)
     backend = {} if scenario.backend == "plain" else {"JOB_BACKEND": scenario.backend}
     env = {"NCCL_SPAWN_SHUTDOWN_TIMEOUT": "5", "TMPDIR": str(folder), **backend, **env}
+    env["NCCL_SPAWN_REPORT"] = "report.json"
     return Job(folder, [*BYSTANDER, *argv], env=env)
 
 
 def inject(job, bystander, fault, alone):
-    """Return whether the job is now bound to end."""
+    """Return what was hit, if the job is now bound to end: a rank's pid, or True."""
     target, signum, choice = fault
     if target == "launcher":
         job.signal(signum)
@@ -116,8 +124,9 @@ def inject(job, bystander, fault, alone):
     else:
         ranks = job.matching("nccl_spawn rank") + job.matching("_rank.script")
         ranks = list(filter(is_rank, ranks))
-        job.send(signum, ranks[choice % len(ranks) :][:1] if ranks else [])
-        return bool(ranks) and signum != SIGSTOP
+        chosen = ranks[choice % len(ranks) :][:1] if ranks else []
+        job.send(signum, chosen)
+        return bool(chosen) and signum != SIGSTOP and chosen[0].pid
     return signum not in (SIGUSR1, SIGUSR2)
 
 
@@ -126,6 +135,40 @@ def is_rank(process):
     with suppress(OSError, psutil.Error):
         return os.getsid(process.pid) == process.pid
     return False
+
+
+def has_our_handlers(job):
+    """Whether the launcher blocks or catches SIGTERM, which Python alone does not."""
+    with suppress(OSError):
+        masks = re.findall(r"Sig(?:Blk|Cgt):\s*(\w+)", Path(f"/proc/{job.pid}/status").read_text())
+        is_python = "python" in os.readlink(f"/proc/{job.pid}/exe")
+        return is_python and any(int(mask, 16) >> (SIGTERM - 1) & 1 for mask in masks)
+    return False
+
+
+def check_clean_up_and_blame(job, scenario, hits):
+    """Where the faults leave only one right answer."""
+    faults = [signum for target, signum, _ in scenario.faults if target != "guardian"]
+    if scenario.phase != "ready" or faults.count(SIGINT) > 1:
+        return None
+    ending, cause = WORKLOADS[scenario.backend][scenario.workload], None
+    spared = set(range(scenario.nprocs))
+    if faults and set(faults) <= set(STOPS):
+        cause = "signal", job.report["cause"]["rank"]
+    elif faults in ([SIGKILL], [SIGSEGV]) and hits[0] is not True:
+        [victim] = [each["rank"] for each in job.events("began") if each["pid"] == hits[0]]
+        cause, spared = ("failure", victim), spared - {victim}
+    elif not faults and ending == "fails":
+        cause, spared = ("failure", 1), spared - {1}
+    elif faults:
+        return None
+    if scenario.workload in FAILS_AT_ONCE and faults:
+        return None
+    if cause and (job.report["cause"]["kind"], job.report["cause"]["rank"]) != cause:
+        return "wrong blame"
+    if spared - NO_FINALLY.get(scenario.workload, set()) - set(job.ranks("finally")):
+        return "no finally"
+    return None
 
 
 def play(job, scenario, bystander):
@@ -137,7 +180,9 @@ def play(job, scenario, bystander):
         job.release()
     time.sleep(scenario.delay)
     alone = len(scenario.faults) == 1
-    fatal = [fault for fault in scenario.faults if inject(job, bystander, fault, alone)]
+    early = scenario.phase == "launch" and not has_our_handlers(job)
+    hits = {n: inject(job, bystander, fault, alone) for n, fault in enumerate(scenario.faults)}
+    fatal = [scenario.faults[n] for n, hit in hits.items() if hit]
     stopped_rank = any(signum == SIGSTOP for _, signum, _ in scenario.faults)
     # A signal to a stopped rank waits for it to continue, as with any process.
     doomed = any(target != "rank" or not stopped_rank for target, _, _ in fatal)
@@ -148,9 +193,7 @@ def play(job, scenario, bystander):
         job.release()
 
     def over():
-        if job.status is None and re.search(
-            r"Exception ignored.*\nKeyboardInterrupt", job.err, re.S
-        ):
+        if early and re.search(r"Exception ignored.*\nKeyboardInterrupt", job.err, re.S):
             job.signal(SIGTERM)  # Python itself dropped a Ctrl-C, before any code of ours ran
         time.sleep(0.05)
         return job.status is not None and not set(job.processes()) - {bystander}
@@ -169,7 +212,9 @@ def play(job, scenario, bystander):
         return "false failure"
     if re.search(OUR_CRASH, job.err):
         return "crash of ours"
-    return None
+    if "wakeup fd" in job.err or (scenario.phase == "ready" and "Exception ignored" in job.err):
+        return "exception ignored"
+    return check_clean_up_and_blame(job, scenario, list(filter(None, hits.values())))
 
 
 def run(seed, env=None):

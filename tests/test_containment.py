@@ -44,6 +44,15 @@ def test_a_chain_of_processes_that_fork_and_exit_is_caught(cli):
     assert job.end(STOPPING) == 0
 
 
+def test_a_daemon_with_another_group_is_ended(spawn):
+    if os.getuid() != 0:
+        pytest.skip("needs root, to change the group as a setgid program does")
+    daemon = "setpriv --regid=65534 --keep-groups setsid -w sh -c 'sleep 100 &'"
+    job = spawn(["setpriv", "--bounding-set=-sys_resource", *SHELL, daemon])
+    assert job.end(STOPPING) == 0
+    assert "sleep 100" in job.err
+
+
 def test_the_documented_way_to_outlive_the_job(spawn):
     job = spawn([*SHELL, "prlimit --locks=unlimited: setsid -w sh -c 'sleep 100 &'"])
     job.until(lambda: job.status is not None, "the launcher's exit")

@@ -1,7 +1,7 @@
 """Timeouts, and the picture of where each rank is."""
 
 import re
-from signal import SIGURG
+from signal import SIGTERM, SIGURG
 
 import pytest
 
@@ -69,3 +69,32 @@ def test_asking_for_the_picture_does_not_stop_the_job(launch, entry, target):
     job.release()
     assert job.end(STOPPING) == 0
     assert not job.events("caught")
+
+
+def test_a_flood_of_requests_does_not_hold_up_a_stop(launch):
+    job = launch("cli", "plain.holds_gil").wait_for("ready")
+    requests = iter(range(200))
+    job.until(lambda: job.signal(SIGURG) or next(requests, None) is None, "200 requests")
+    job.signal(SIGTERM)
+    assert job.end(STOPPING) == 143
+
+
+def test_asking_does_not_kill_a_rank_whose_interpreter_has_exited(cli):
+    job = cli(
+        """
+        import ctypes, events, os
+        for fd in map(int, os.listdir("/proc/self/fd")):  # so that its channel stays open
+            if os.path.exists(path := f"/proc/self/fd/{fd}") and "socket" in os.readlink(path):
+                os.dup(fd)
+        events.hang_at_exit()
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc["__cxa_atexit"](libc.system, ctypes.c_void_p(libc.strdup(b"echo exiting")), None)
+        """,
+        "--nproc=1",
+        "--shutdown-timeout=5",
+        "--report=report.json",
+    ).wait_for_output("exiting")
+    job.signal(SIGURG)
+    assert job.end() == 0, job
+    assert [rank["end"] for rank in job.report["ranks"]] == ["killed"]

@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import socket
 import subprocess
+from contextlib import ExitStack, suppress
 from signal import SIGINT, SIGKILL, SIGTERM
 
+import psutil
 import pytest
 
 from harness import CLI, STOPPING, TORCHRUN, command, free_port
@@ -179,6 +182,91 @@ def test_a_signal_ends_the_wait_for_other_nodes(node):
     )
     assert job.end(STOPPING) == 143
     assert job.report["cause"]["kind"] == "signal"
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_three_nodes_stop_at_one_step_and_name_one_cause(node, backend):
+    jobs = [node(n, backend, "ddp.steps", nodes=3) for n in range(3)]
+    jobs[0].wait_for("ready", 3)
+    jobs[2].signal(SIGTERM)
+    assert [job.end(STOPPING) for job in jobs] == [143] * 3, jobs
+    left = [(event["step"], event["total"]) for event in jobs[0].events("left")]
+    assert left == [(left[0][0], 3)] * 3
+    assert [len(job.report["ranks"]) for job in jobs] == [3] * 3
+
+
+def test_the_loss_of_a_third_node_is_passed_on(node):
+    jobs = [node(n, "static", "plain.waits", nodes=3) for n in range(3)]
+    jobs[0].wait_for("ready", 3)
+    jobs[2].signal(SIGKILL)
+    for job in jobs[:2]:
+        assert job.end(STOPPING) == 1
+        assert job.err.endswith("node 2 has lost its launcher\n"), job
+
+
+def test_a_second_ctrl_c_ends_the_wait_for_another_node(node, write):
+    script = write("import events, plain; events.rank and plain.slow_clean_up(1)")
+    jobs = [node(n, "static", script, flags=["--shutdown-timeout=100"]) for n in (0, 1)]
+    jobs[0].wait_for("ready", 1)
+    jobs[0].until(lambda: len(jobs[0].processes()) == 1, "its own rank's end")
+    jobs[0].signal(SIGINT)
+    jobs[0].wait_for_output("waiting for node 1").signal(SIGINT)
+    assert jobs[0].end(STOPPING) == 130
+    assert jobs[1].status is None
+
+
+@pytest.mark.parametrize("stranger", ["nested", "idle"])
+def test_strangers_on_the_nodes_port_change_nothing(node, stranger):
+    limit = ["prlimit", "--nofile=200"]
+    jobs = [node(n, "static", "plain.waits", prefix=limit) for n in (0, 1)]
+    jobs[0].wait_for("ready")
+    launcher = psutil.Process(jobs[0].pid)
+    listeners = [each.laddr for each in launcher.net_connections() if each.status == "LISTEN"]
+    [address] = [each for each in listeners if f"port={each.port}" not in str(launcher.cmdline())]
+    with ExitStack() as held:
+        count = 300 if stranger == "idle" else 1
+        opened = [held.enter_context(socket.create_connection(address, 20)) for _ in range(count)]
+        if stranger == "nested":
+            opened[0].sendall(b"[" * 2000 + b"\n")
+        for connection in opened:
+            with suppress(ConnectionResetError):
+                assert connection.recv(1) == b""
+        jobs[0].release()
+        assert [(job.end(STOPPING), job.err) for job in jobs] == [(0, "")] * 2, jobs
+
+
+@pytest.mark.parametrize(
+    ("backend", "flag"),
+    [
+        *(("static", flag) for flag in ("--nnodes=3", "--max-restarts=2", "--rdzv-id=other")),
+        *(("c10d", flag) for flag in ("--nnodes=2:3", "--max-restarts=2")),
+    ],
+)
+def test_nodes_that_disagree_all_name_the_flag(node, backend, flag):
+    jobs = [node(n, backend, "plain.returns", flags=[flag] * n) for n in (0, 1)]
+    for job in jobs:
+        assert job.end(90) == 1, job
+        assert f"error: the nodes disagree: {flag.partition('=')[0]} is " in job.err, job
+    assert not jobs[0].events("began")
+
+
+def test_two_launchers_with_one_node_rank_do_not_run(node):
+    jobs = [node(n, "static", "plain.returns", nodes=3) for n in (0, 1, 1)]
+    for job in jobs:
+        assert job.end(90) == 1, job
+        assert "two launchers have --node-rank 1" in job.err, job
+    assert not jobs[0].events("began")
+
+
+def test_one_that_comes_later_is_turned_away_and_harms_nobody(node):
+    jobs = [node(n, "static", "plain.waits") for n in (0, 1)]
+    jobs[0].wait_for("ready")
+    late = node(1, "static", "plain.waits")
+    assert late.end(90) == 1
+    assert "two launchers have --node-rank 1" in late.err
+    late.release()
+    assert [job.end() for job in jobs] == [0, 0], jobs
+    assert late.ranks("began") == [0, 1]
 
 
 @pytest.fixture

@@ -73,10 +73,12 @@ def test_shutdown_returns_although_a_collective_is_stuck(launch, backend):
 
 def test_control_reinitialising_fails_under_torch(launch, backend):
     job = launch("mp", "ddp.reinitialises", env={**backend, "JOB_INIT": "env theirs"})
-    job.wait_for("began")
+    job.wait_for("first round", 1)
     with suppress(TimeoutError):
         job.end(45)
     assert job.ranks("rounds") != [0, 1]
+    for error in job.events("error"):  # else it hangs
+        assert "in init_process_group" in error["text"] or "Dist" in error["text"], job
 
 
 @pytest.mark.parametrize(

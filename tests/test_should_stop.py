@@ -42,6 +42,8 @@ def test_four_uneven_ranks_agree_over_two_hundred_signals(python):
                     pass
             except mp.ProcessExitedException:
                 assert [each.exitcode for each in context.processes] == [0] * 4
+            else:
+                raise AssertionError("a job that was stopped passed for a success")
     """)
     assert job.end(400) == 0, job
     left = job.events("left")

@@ -220,6 +220,8 @@ def reinitialises(rank):
                 timeout=timedelta(seconds=15),
             )
             dist.destroy_process_group()
+            if turn == 0:
+                emit("first round")
     emit("rounds")
     events.wait_for("rounds", world)
 

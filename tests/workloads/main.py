@@ -50,7 +50,7 @@ def call(name, entry, nprocs, options):
         facts = {
             key: getattr(error, key, None) for key in ("error_index", "error_pid", "exit_code")
         }
-        events.emit("error", kind=type(error).__name__, text=str(error)[-2000:], **facts)
+        events.emit("error", kind=type(error).__name__, text=str(error)[-6000:], **facts)
         sys.exit(1)
 
 
