@@ -17,6 +17,7 @@ ROOT = TESTS.parent
 WORKLOADS = TESTS / "workloads"
 CLI = [sys.executable, "-m", "nccl_spawn"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+SANDBOXED = "JOB_ALONE_IN_SANDBOX" in os.environ and os.getpid() == 1  # see keeper.py
 ENTRIES = ["cli", "start"]
 # These only bound a failing run. The second is under the default grace, so a rank that is freed
 # only by the final kill fails its test.
@@ -163,7 +164,8 @@ class Job:
         if self._keeper.poll() is not None:
             return []
         with suppress(psutil.Error):
-            return list(filter(is_alive, psutil.Process(self._keeper.pid).children(recursive=True)))
+            below = psutil.Process(1 if SANDBOXED else self._keeper.pid).children(recursive=True)
+            return [each for each in below if each.pid != self._keeper.pid and is_alive(each)]
         return []
 
     def commands(self):

@@ -6,7 +6,7 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 
-from harness import CLI, ENTRIES, STOPPING, command
+from harness import CLI, ENTRIES, SANDBOXED, STOPPING, command
 
 SHELL = [*CLI, "--no-python", "bash", "-c"]
 
@@ -54,7 +54,8 @@ def test_a_daemon_with_another_group_is_ended(spawn):
 
 
 def test_the_documented_way_to_outlive_the_job(spawn):
-    job = spawn([*SHELL, "prlimit --locks=unlimited: setsid -w sh -c 'sleep 100 &'"])
+    limit = "--rss" if SANDBOXED else "--locks"
+    job = spawn([*SHELL, f"prlimit {limit}=unlimited: setsid -w sh -c 'sleep 100 &'"])
     job.until(lambda: job.status is not None, "the launcher's exit")
     job.until(lambda: job.commands() == ["sleep 100"], "it alone to be left")
     assert (job.status, job.err) == (0, "")
@@ -111,6 +112,7 @@ def test_it_works_without_pidfds_or_memfds(launch, write, entry, signum):
     assert job.ranks("finally") == [0, 1]
 
 
+@pytest.mark.skipif(SANDBOXED, reason="under gVisor every job does")
 def test_it_falls_back_to_another_limit_for_its_marker(spawn):
     job = spawn(["prlimit", "--locks=100", *command("cli", "plain.leaves_a_daemon")])
     job.release()
@@ -182,6 +184,7 @@ def test_running_out_of_descriptors_half_way_is_one_clear_error(spawn, entry):
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.skipif(SANDBOXED, reason="gVisor lacks the secure bits that set this up")
 @pytest.mark.parametrize("limit", [2, 4, 7, 12])
 def test_running_out_of_processes_is_a_clear_error(spawn, tmp_path, entry, limit):
     if os.getuid() != 0:
