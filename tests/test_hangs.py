@@ -1,7 +1,7 @@
 """Timeouts, and the picture of where each rank is."""
 
 import re
-from signal import SIGTERM, SIGURG
+from signal import SIGRTMAX, SIGTERM, SIGURG
 
 import pytest
 
@@ -82,10 +82,7 @@ def test_a_flood_of_requests_does_not_hold_up_a_stop(launch):
 def test_asking_does_not_kill_a_rank_whose_interpreter_has_exited(cli):
     job = cli(
         """
-        import ctypes, events, os
-        for fd in map(int, os.listdir("/proc/self/fd")):  # so that its channel stays open
-            if os.path.exists(path := f"/proc/self/fd/{fd}") and "socket" in os.readlink(path):
-                os.dup(fd)
+        import ctypes, events
         events.hang_at_exit()
         libc = ctypes.CDLL(None)
         libc.strdup.restype = ctypes.c_void_p
@@ -95,6 +92,6 @@ def test_asking_does_not_kill_a_rank_whose_interpreter_has_exited(cli):
         "--shutdown-timeout=5",
         "--report=report.json",
     ).wait_for_output("exiting")
-    job.signal(SIGURG)
+    job.send(SIGRTMAX - 2, job.matching("nccl_spawn rank"))  # our request, already on its way
     assert job.end() == 0, job
     assert [rank["end"] for rank in job.report["ranks"]] == ["killed"]

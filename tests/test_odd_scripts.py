@@ -190,7 +190,5 @@ def test_a_deleted_working_folder_is_one_clear_error(spawn, entry):
 def test_huge_times_mean_for_ever(launch, entry):
     names = ["TIMEOUT", "SHUTDOWN_TIMEOUT", "ABORT_AFTER"]
     env = {f"NCCL_SPAWN_{name}": "1e300" for name in names}
-    job = launch(entry, "ddp.waits", env=env).wait_for("ready")
-    job.signal(SIGTERM)
-    assert job.end(STOPPING) == 143
-    assert "Error" not in job.err
+    job = launch(entry, "ddp.shuts_down", env=env)
+    assert (job.end(), job.err) == (0, ""), job

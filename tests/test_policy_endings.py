@@ -58,10 +58,11 @@ def test_a_second_ctrl_c_ends_the_wait_for_other_nodes():
     assert (story.finished_at, story.outcome.exit_status) == (4, 130)
 
 
-def test_a_stack_that_was_only_asked_for_is_not_the_place_of_death():
+@pytest.mark.parametrize("end", [[exits(5, 0, -SIGKILL)], finishes(5, 0)])
+def test_a_stack_that_was_only_asked_for_is_not_the_place_of_death(end):
     stack = m.Stack((m.Frame("train.py", 3, "early"),), {})
     asked = [says(0, 0, m.Ready(1)), (1, e.Signalled(SIGURG)), says(1.1, 0, stack)]
-    story = Story([*asked, exits(5, 0, -SIGKILL), *obeys(6, 1, SIGTERM)])
+    story = Story([*asked, *end, *obeys(6, 1, SIGTERM)])
     assert story.of_kind(a.Show)[0].stacks[0] == stack
     assert story.outcome.ranks[0].stack == ()
 

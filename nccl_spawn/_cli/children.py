@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from .._supervisor.rank_process import Exit, Started
+from .._system.errors import UsageError
 from .._system.signals import PASSED, STOPS
 from .._system.tree import Marker
 
@@ -32,8 +33,8 @@ class Children:
     def adopt_orphans(self) -> None:
         import ctypes
 
-        if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-            raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+        if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+            raise UsageError("--preload is refused: it needs a subreaper, and this kernel has none")
         self._expect_orphans()
 
     def _expect_orphans(self) -> None:
