@@ -278,3 +278,11 @@ def test_a_plain_command_can_host_a_store_on_the_reserved_port(spawn, write):
     script = write("import ddp; ddp.init(); ddp.dist.destroy_process_group()")
     job = spawn([*CLI, "--nproc-per-node=2", "--no-python", sys.executable, script])
     assert job.end() == 0, job
+
+
+def test_an_empty_variable_for_the_number_of_ranks_is_refused(cli, spawn):
+    job = spawn([*CLI, "--no-python", "true"], env={"PET_NPROC_PER_NODE": ""})
+    assert job.end() == 2
+    assert "PET_NPROC_PER_NODE is empty" in job.err
+    unused = cli("", "--master-addr=", env={"PET_NPROC_PER_NODE": "", "PET_MASTER_PORT": ""})
+    assert unused.end() == 0, unused

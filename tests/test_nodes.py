@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, suppress
-from signal import SIGINT, SIGKILL, SIGTERM
+from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 
 import psutil
 import pytest
@@ -267,6 +267,41 @@ def test_one_that_comes_later_is_turned_away_and_harms_nobody(node):
     late.release()
     assert [job.end() for job in jobs] == [0, 0], jobs
     assert late.ranks("began") == [0, 1]
+
+
+def wait_until_it_waits(job):
+    job.until(lambda: "waiting for the other" in (job.folder / "err").read_text(), "the notice")
+
+
+@pytest.mark.parametrize("signum", [SIGKILL, SIGSTOP])
+def test_a_launcher_that_goes_while_it_waits_can_come_again(node, signum):
+    jobs = [node(n, "static", "plain.returns", nodes=3) for n in (0, 1)]
+    wait_until_it_waits(jobs[1])
+    jobs[1].signal(signum)
+    if signum == SIGKILL:
+        jobs[1] = node(1, "static", "plain.returns", nodes=3)
+    jobs.append(node(2, "static", "plain.returns", nodes=3))
+    if signum == SIGSTOP:
+        wait_until_it_waits(jobs[2])
+        jobs[1].signal(SIGCONT)
+    assert [job.end() for job in jobs] == [0, 0, 0], jobs
+
+
+def test_the_flags_of_a_launcher_that_has_died_bind_nobody(node):
+    host = node(0, "c10d", "plain.returns", flags=["--rdzv-id=another"])
+    dead = node(1, "c10d", "plain.returns", flags=["--max-restarts=2"])
+    wait_until_it_waits(dead)
+    dead.signal(SIGKILL)
+    jobs = [node(n, "c10d", "plain.returns") for n in (1, 2)]
+    assert [job.end() for job in jobs] == [0, 0], jobs
+    assert host.status is None
+
+
+def test_a_c10d_node_that_meets_a_static_one_names_the_flag(node):
+    node(0, "static", "plain.returns")
+    job = node(1, "c10d", "plain.returns")
+    assert job.end(90) == 1
+    assert "the nodes disagree: --rdzv-backend is" in job.err
 
 
 @pytest.fixture

@@ -71,6 +71,28 @@ def test_ctrl_c_in_a_handler_that_destroys_the_group_is_not_lost(cli, error):
     assert [event["name"] for event in job.events()] == ["ready", "handled", "caught", "finally"]
 
 
+def test_nor_in_one_that_goes_on_working_for_good(cli):
+    job = cli(
+        """
+        import ddp, events
+        ddp.init()
+        with events.clean_up():
+            try:
+                next(iter(()))
+            except StopIteration:
+                ddp.dist.destroy_process_group()
+                events.emit("ready")
+                events.idle()
+        """,
+        "--nproc=1",
+        "--shutdown-timeout=9",
+    ).wait_for("ready", 1)
+    job.signal(SIGINT)
+    assert job.end(STOPPING) == 130, job
+    assert job.ranks("finally") == [0]
+    assert "rank 0 was interrupted while it handled StopIteration" in job.err
+
+
 def test_a_signal_that_lands_as_a_lock_is_taken_does_not_leave_it_held(cli):
     job = cli(
         """

@@ -7,7 +7,7 @@ from nccl_spawn._policy import events as e
 from nccl_spawn._policy.state import NodeView
 from nccl_spawn._protocol import messages as m
 
-from story import GLOO, NCCL, Story, exits, says
+from story import BOOM, GLOO, NCCL, Story, exits, says
 
 
 def progress(at, rank, count, **facts):
@@ -92,6 +92,13 @@ def test_the_grace_of_a_normal_end_counts_only_while_no_rank_works():
 def test_work_on_another_node_holds_that_grace_too():
     events = [says(0, 0, m.Teardown(True)), exits(0, 1), (9, e.NodeSaid(1, NodeView(closing=True)))]
     assert Story(events, nodes=2, shutdown_timeout=2).times(a.Kill(0)) == [11]
+
+
+def test_a_rank_that_works_on_in_a_handler_is_told_to_raise_before_the_deadline():
+    handling = [says(0, 1, m.Unwinding(BOOM)), says(0, 1, m.Taken(SIGINT, True))]
+    assert Story([CTRL_C, *handling]).times(a.Tell(1, m.Insist())) == [27]
+    # After a peer's failure it is most likely the cause, and must stay that.
+    assert Story([exits(0, 0, 1), handling[0]]).times(a.Tell(1, m.Insist())) == []
 
 
 def test_frozen_time_counts_towards_neither_the_grace_nor_the_timeout():

@@ -58,10 +58,12 @@ _FLAGS = {
     ],
 }
 _OURS = {"abort-after", "timeout", "report", "preload"}
+_SHAPE = ("nproc-per-node", "nnodes", "node-rank")  # for these, a default would run another job
 # For the others, torchrun takes an empty value as the default, and so do we.
 _NEVER_EMPTY = (
-    *("nproc-per-node", "nnodes", "node-rank", "max-restarts", "monitor-interval"),
-    *("master-addr", "master-port", "rdzv-backend", "redirects", "tee"),
+    *_SHAPE,
+    *("max-restarts", "monitor-interval"),
+    *("master-port", "rdzv-backend", "redirects", "tee"),
 )
 _REFUSED = {
     "duplicate-stderr-filters": "filter the files that --tee writes",
@@ -155,6 +157,8 @@ def _add_variables(flags: argparse.Namespace) -> None:
             raise UsageError(f"{variable}, torchrun's --{name}, is not supported: {advice}")
     for name, _, value, _ in (flag for group in _FLAGS.values() for flag in group):
         key, given = name.replace("-", "_"), os.environ.get(_variable(name))
+        if given == "" and name in _SHAPE and getattr(flags, key) is None:
+            raise UsageError(f"{_variable(name)} is empty. Give it a value, or unset it")
         if given and name not in _OURS and getattr(flags, key) is None:
             if not value and not given.isdecimal():
                 raise UsageError(f"{_variable(name)} must be 0 or 1, not {given!r}")

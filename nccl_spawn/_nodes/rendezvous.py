@@ -23,12 +23,20 @@ from .terms import Arrival, Meeting, common_terms
 
 _NOTICE_AFTER = 15.0
 _LINGER = 1.0  # the store may be ours, and the others have yet to read why they cannot run
+_SECOND_HOST = "Does another launcher have --node-rank 0?"
 
 
 class Round(NamedTuple):
     world: variables.World
     endpoint: socket.socket  # node 0's listener, or another node's connection to it
     token: bytes
+
+
+def _reason(error: Exception) -> str:
+    text = str(error).strip().partition("\n")[0]
+    text = text.replace("See inner exception for details.", "Its host's job may have ended.")
+    hint = f". {_SECOND_HOST}" if "address already in use" in text.lower() else ""
+    return (wording.printable(text) or type(error).__name__) + hint
 
 
 class Rendezvous:
@@ -47,7 +55,7 @@ class Rendezvous:
             try:
                 variables.reserve_port(meeting.port).close()
             except UsageError as error:
-                raise UsageError(f"{error}. Or does another launcher have --node-rank 0?") from None
+                raise UsageError(f"{error}. {_SECOND_HOST}") from None
         # For this process only: the ranks' environment has been copied already.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # we report the errors, once
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # each attempt gets a fresh one
@@ -71,8 +79,7 @@ class Rendezvous:
         if isinstance(error, roll_call.Disagreement):
             time.sleep(_LINGER)
             raise LaunchError(f"the nodes disagree: {error}")
-        reason = wording.printable(str(error).strip().partition("\n")[0]) or type(error).__name__
-        raise LaunchError(f"the rendezvous at {self._address} failed: {reason}")
+        raise LaunchError(f"the rendezvous at {self._address} failed: {_reason(error)}")
 
     def watch_for_newcomers(self, post: Callable[[Event], None]) -> Callable[[], None]:
         """Return what ends the watch."""
@@ -142,6 +149,7 @@ class Rendezvous:
             if own.node != 0:
                 self._await_host(seconds)
             self._store = self._open_store(own.node == 0, seconds)
+            roll_call.mark_static(self._store)
         store = PrefixStore(f"nccl_spawn/{self._round}", self._store)
         return store, own.node, roll_call.take_static(store, own, self._meeting.max_nodes)
 
@@ -154,13 +162,21 @@ class Rendezvous:
             self._store = self._open_store(False, seconds)
             side = PrefixStore(f"nccl_spawn/terms/{self._meeting.run_id}", self._store)
             roll_call.check_terms(side, own)
-            self._in_background(lambda: roll_call.await_refusal(side, lambda: self._round > 0))
+            self._in_background(lambda: self._keep_terms(side, own))
         met = self._handler.next_rendezvous()
         store, node, nodes = (
             met if isinstance(met, tuple) else (met.store, met.rank, met.world_size)
         )
         store = PrefixStore("nccl_spawn", store)
         return store, node, roll_call.take_elastic(store, own._replace(node=node), nodes)
+
+    def _keep_terms(self, side: Any, own: Arrival) -> None:
+        try:
+            roll_call.keep_terms(side, self._store, own, lambda: self._round > 0)
+        except roll_call.Disagreement:
+            raise
+        except RuntimeError:  # the store is gone, which torch's rendezvous reports if it matters
+            pass
 
     def _open_store(self, hosted: bool, seconds: int) -> Any:
         from torch.distributed import TCPStore

@@ -37,6 +37,9 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         blame = Blame.AFTER_STOP
     # A rank that went on to fail by itself did not do so where it was last seen.
     by_itself = end in ("raised", "exited", "signalled")
+    notes = death.notes if rank.killed_at is None else ()
+    if end == "stopped" and rank.unwinding:
+        notes = (f"was interrupted while it handled {rank.unwinding.summary}",)
     return RankEnd(
         rank=state.number(index),
         pid=rank.pid,
@@ -46,7 +49,7 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         at=at + state.epoch,
         summary=failure.summary if failure else _exit_text(end, code),
         traceback=failure.traceback if failure else "",
-        notes=death.notes if rank.killed_at is None else (),
+        notes=notes,
         stack=death.crash or (() if by_itself else rank.last_seen),
         peak_memory=death.peak_memory,
         aborted=rank.aborted,

@@ -1,6 +1,6 @@
 """When a rank is aborted, when it is due to be killed, and when it may exit."""
 
-from .._protocol.messages import Abort, Release
+from .._protocol.messages import Abort, Insist, Release
 from . import other_nodes
 from .actions import Action, NameUnfinished, Result, Tell
 from .state import RankState, State
@@ -29,6 +29,9 @@ def enforce(state: State, now: float) -> Result:
         abort_time, kill_time = _times(state, rank, since, stranded)
         if rank.overdue != (state.impatient or now >= kill_time):
             rank = rank._replace(overdue=not rank.overdue)
+        if _holds_up_the_stop(state, rank, now):
+            rank = rank._replace(insisted=True)
+            actions.append(Tell(index, Insist()))
         if rank.overdue:
             pass
         elif rank.abort_at is None and now >= abort_time:
@@ -52,6 +55,14 @@ def _watch_closing(state: State, now: float) -> State:
         return state
     ranks = tuple(rank._replace(overdue=False) for rank in state.ranks)
     return state._replace(closing_since=None, ranks=ranks)
+
+
+def _holds_up_the_stop(state: State, rank: RankState, now: float) -> bool:
+    """It may be saving after a failure, or have caught the error and be working on in `except`."""
+    stop = state.stop
+    if not stop or stop.reason == "failure" or rank.insisted or rank.ended or not rank.unwinding:
+        return False
+    return now >= stop.at + stop.grace - min(AFTER_ABORT, stop.grace / 3)
 
 
 def _stranded_deadline(state: State, rank: RankState) -> float:

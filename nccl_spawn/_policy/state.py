@@ -68,6 +68,7 @@ class RankState(NamedTuple):
     # Force
     stranded_since: float | None = None
     cut: bool = False
+    insisted: bool = False
     abort_at: float | None = None
     aborted: bool = False
     overdue: bool = False  # it is to be killed, once its stack has been shown

@@ -66,6 +66,11 @@ class Abort(NamedTuple):
 
 
 @record
+class Insist(NamedTuple):
+    """The grace is nearly over: raise what is due, even inside a handler that destroyed a group."""
+
+
+@record
 class Release(NamedTuple):
     """The answer to Holding."""
 

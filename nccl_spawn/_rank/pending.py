@@ -28,7 +28,7 @@ class PendingException:
         self._interrupt = False
         self._exit = False  # NCCL was aborted, and the main thread has not been told
         self._raised: int | None = None
-        self._has_failed = False
+        self._has_failed = self._insists = False
         self._delays = 0
         self._held_for: int | None = None
         self._unwinding: tuple[int, Failure] | None = None
@@ -52,6 +52,9 @@ class PendingException:
 
     def on_abort(self) -> None:
         self._exit = True
+
+    def insist(self) -> None:
+        self._insists = True
 
     def on_swallowed(self, error: BaseException | None) -> None:
         """Python has dropped what we raised."""
@@ -95,7 +98,7 @@ class PendingException:
 
     def deliver(self, frame: FrameType | None = None) -> None:
         """Raise what is due. If now is a bad moment, the watchdog's next nudge tries again."""
-        if self.shielded or not self.is_due or self._is_cleaning_up():
+        if self.shielded or not self.is_due or (self._is_cleaning_up() and not self._insists):
             return
         if not self._exit and _is_at_lock(frame) and self._delays < _MOST_DELAYS:
             self._delays += 1
@@ -106,7 +109,8 @@ class PendingException:
         self._interrupt = self._exit = False
         if self.counts_when_raised is None:
             self.counts_when_raised = communicators.counts()
-        self.on_recovery()
+        if not self._is_cleaning_up():
+            self.on_recovery()
         self._send(Raised(time.monotonic()))
         raise self._remember(KeyboardInterrupt() if keyboard else SystemExit(128 + signum))
 

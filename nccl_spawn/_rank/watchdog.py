@@ -5,7 +5,17 @@ import sys
 import time
 
 from .._protocol import frames
-from .._protocol.messages import Abort, Aborted, Frame, Inspect, Progress, Release, Stack, Watch
+from .._protocol.messages import (
+    Abort,
+    Aborted,
+    Frame,
+    Insist,
+    Inspect,
+    Progress,
+    Release,
+    Stack,
+    Watch,
+)
 from . import communicators, sockets
 from .current import CurrentRank, warn
 from .patches import signal_handlers
@@ -78,6 +88,8 @@ class Watchdog:
         rank = self._rank
         if isinstance(message, Watch):
             rank.stopping = True
+        elif isinstance(message, Insist):
+            rank.pending.insist()
         elif isinstance(message, Release):
             rank.released.set()
         elif isinstance(message, Inspect):

@@ -84,6 +84,9 @@ def _show_clean_up(outcome: Outcome, console: Console) -> None:
     for cause in outcome.causes:
         if cause.kind == "internal" and cause != outcome.cause:
             console.say(_OUR_FAULT + cause.text)
+    for rank in outcome.ranks:
+        for note in rank.notes if rank.end == "stopped" else ():
+            console.say(f"rank {rank.rank} {wording.printable(note)}")
     killed = [rank.rank for rank in outcome.ranks if rank.end == "killed"]
     if killed and outcome.cause.kind == "success":
         console.say(f"warning: {wording.ranks(killed)} finished, then hung at exit; killed")

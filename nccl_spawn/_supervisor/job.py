@@ -61,6 +61,7 @@ class Job:
     @contextmanager
     def preparing(self) -> Iterator[None]:
         """An error in here stops the attempt, and is kept. finish() must follow."""
+        self.milestones = Milestones()
         try:
             yield
         except Abandoned:
