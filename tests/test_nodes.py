@@ -10,7 +10,7 @@ from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 import psutil
 import pytest
 
-from harness import CLI, STOPPING, TORCHRUN, command, free_port
+from harness import CLI, STOPPING, TORCHRUN, command, free_port, until
 
 BACKENDS = ["static", "c10d"]
 
@@ -47,6 +47,7 @@ def node(spawn, tmp_path):
         )
         return spawn([*prefix, *argv], events=tmp_path / "events", env=env)
 
+    start.port = port
     return start
 
 
@@ -269,20 +270,29 @@ def test_one_that_comes_later_is_turned_away_and_harms_nobody(node):
     assert late.ranks("began") == [0, 1]
 
 
-def wait_until_it_waits(job):
-    job.until(lambda: "waiting for the other" in (job.folder / "err").read_text(), "the notice")
+def wait_for_key(node, key):
+    """In the rendezvous's store: nothing else shows how far a launcher has come."""
+    from torch.distributed import TCPStore
+
+    def is_listening():
+        with suppress(OSError), socket.create_connection(("127.0.0.1", node.port)):
+            return True
+
+    until(is_listening, "the store")
+    store = TCPStore("127.0.0.1", node.port, wait_for_workers=False)
+    until(lambda: store.check([f"nccl_spawn/{key}"]), key)
 
 
 @pytest.mark.parametrize("signum", [SIGKILL, SIGSTOP])
 def test_a_launcher_that_goes_while_it_waits_can_come_again(node, signum):
     jobs = [node(n, "static", "plain.returns", nodes=3) for n in (0, 1)]
-    wait_until_it_waits(jobs[1])
+    wait_for_key(node, "0/arrival/1")
     jobs[1].signal(signum)
     if signum == SIGKILL:
         jobs[1] = node(1, "static", "plain.returns", nodes=3)
     jobs.append(node(2, "static", "plain.returns", nodes=3))
     if signum == SIGSTOP:
-        wait_until_it_waits(jobs[2])
+        wait_for_key(node, "0/call/1")  # it has been found absent
         jobs[1].signal(SIGCONT)
     assert [job.end() for job in jobs] == [0, 0, 0], jobs
 
@@ -290,7 +300,7 @@ def test_a_launcher_that_goes_while_it_waits_can_come_again(node, signum):
 def test_the_flags_of_a_launcher_that_has_died_bind_nobody(node):
     host = node(0, "c10d", "plain.returns", flags=["--rdzv-id=another"])
     dead = node(1, "c10d", "plain.returns", flags=["--max-restarts=2"])
-    wait_until_it_waits(dead)
+    wait_for_key(node, "terms/j/first")
     dead.signal(SIGKILL)
     jobs = [node(n, "c10d", "plain.returns") for n in (1, 2)]
     assert [job.end() for job in jobs] == [0, 0], jobs
