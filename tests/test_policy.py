@@ -2,12 +2,14 @@
 
 from signal import SIGINT, SIGTERM, SIGURG
 
+import pytest
+
 from nccl_spawn._policy import actions as a
 from nccl_spawn._policy import events as e
 from nccl_spawn._policy.state import NodeView
 from nccl_spawn._protocol import messages as m
 
-from story import BOOM, GLOO, NCCL, Story, exits, says
+from story import BOOM, GLOO, NCCL, Story, exits, obeys, says
 
 
 def progress(at, rank, count, **facts):
@@ -99,6 +101,17 @@ def test_a_rank_that_works_on_in_a_handler_is_told_to_raise_before_the_deadline(
     assert Story([CTRL_C, *handling]).times(a.Tell(1, m.Insist())) == [27]
     # After a peer's failure it is most likely the cause, and must stay that.
     assert Story([exits(0, 0, 1), handling[0]]).times(a.Tell(1, m.Insist())) == []
+
+
+@pytest.mark.parametrize(
+    ("error", "ends_at", "noted"),
+    [(BOOM, 28, True), (BOOM, 2, False), (BOOM._replace(communication=True), 28, False)],
+)
+def test_only_a_handler_that_we_cut_short_is_noted(error, ends_at, noted):
+    handling = [says(0, 1, m.Unwinding(error)), says(0, 1, m.Taken(SIGINT, True))]
+    story = Story([CTRL_C, *handling, *obeys(1, 0, SIGINT), *obeys(ends_at, 1, SIGINT)])
+    expected = ("was interrupted while it handled ValueError: boom",) if noted else ()
+    assert story.outcome.ranks[1].notes == expected
 
 
 def test_frozen_time_counts_towards_neither_the_grace_nor_the_timeout():

@@ -38,7 +38,7 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
     # A rank that went on to fail by itself did not do so where it was last seen.
     by_itself = end in ("raised", "exited", "signalled")
     notes = death.notes if rank.killed_at is None else ()
-    if end == "stopped" and rank.unwinding:
+    if end == "stopped" and rank.insisted and rank.unwinding and not rank.unwinding.communication:
         notes = (f"was interrupted while it handled {rank.unwinding.summary}",)
     return RankEnd(
         rank=state.number(index),
