@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -42,6 +43,18 @@ def free_port():
         port = 10000 + int.from_bytes(os.urandom(2), "big") % 19000
         with suppress(OSError), socket.create_server(("", port)):
             return port
+
+
+def needs(module):
+    import pytest
+
+    if not find_spec(module):
+        pytest.skip(f"needs {module}, from the `clients` extra")
+
+
+def told(job, rank=None):
+    """What a workload gave to habits.tell()."""
+    return [each["what"] for each in job.events("told") if rank in (None, each["rank"])]
 
 
 def is_alive(process):

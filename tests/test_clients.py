@@ -1,11 +1,10 @@
 """Lightning, Accelerate and Hugging Face's Trainer under the command line."""
 
-from importlib.util import find_spec
 from signal import SIGINT, SIGKILL, SIGTERM
 
 import pytest
 
-from harness import STOPPING
+from harness import STOPPING, needs
 
 pytestmark = pytest.mark.clients
 each_library = pytest.mark.parametrize("library", ["lightning", "accelerate", "transformers"])
@@ -14,8 +13,7 @@ each_library = pytest.mark.parametrize("library", ["lightning", "accelerate", "t
 @pytest.fixture
 def train(launch):
     def start(library, steps):
-        if not find_spec(library):
-            pytest.skip("needs the `clients` extra")
+        needs(library)
         env = {"JOB_STEPS": str(steps), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
         return launch("cli", f"clients.{library}", env=env).wait_for("ready")
 

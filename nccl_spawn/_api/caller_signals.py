@@ -44,7 +44,6 @@ class CallerSignals:
     def _handle(self, signum: int, frame: FrameType | None) -> None:
         previous = self._previous[signum]
         usual = previous in (signal.SIG_DFL, signal.default_int_handler)
-        usual = usual or hasattr(previous, "acts_as_default")
         if usual or signum != signal.SIGTERM:
             self._loop.post(Signalled(signum))
         if usual:

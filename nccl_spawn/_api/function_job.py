@@ -5,7 +5,6 @@ import pickle
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import util
@@ -24,6 +23,7 @@ from .._supervisor.loop import Loop
 from .._supervisor.rank_process import RankProcess, Started
 from .._system import signals
 from .._system.errors import LeakError
+from .._system.pristine import time
 from .._system.process import Process, read
 from .._system.sweep import is_shm_manager
 from .._system.threads import background

@@ -5,6 +5,7 @@ import multiprocessing
 import operator
 import os
 import pickle
+import sys
 import threading
 from collections import ChainMap
 from collections.abc import Callable
@@ -24,6 +25,10 @@ from .._system.tree import Marker
 _RANK = "nccl_spawn._rank.function"  # by name: the supervisor imports none of the rank's code
 # Process.start() polls every child. Two threads that poll one child at once can lose its status.
 _children_lock = threading.Lock()
+_ONLY_FROM_MODULES = (
+    "fn must be defined at the top level of a module. "
+    "nccl_spawn.run also takes lambdas, closures and what a notebook or prompt defines."
+)
 
 
 def _new_lock() -> None:
@@ -87,7 +92,7 @@ class _Payload:
                 self._call
             )
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            advice = "" if self._by_value else " fn must be defined at the top level of a module."
+            advice = "" if self._by_value else f" {_ONLY_FROM_MODULES}"
             raise pickle.PicklingError(
                 f"cannot send fn and args to the ranks: {error}.{advice}"
             ) from error
@@ -119,12 +124,26 @@ def _semaphore_prefix(marker: Marker) -> str:
     return f"mp-{marker.value:x}"
 
 
+def _check_importable(function: object) -> None:
+    """It would pickle, by name, and then be missing in every rank."""
+    main, function = sys.modules["__main__"], getattr(function, "func", function)
+    has_source = getattr(main, "__spec__", None) or os.path.isfile(getattr(main, "__file__", ""))
+    if getattr(function, "__module__", None) == "__main__" and not has_source:
+        raise pickle.PicklingError(
+            f"cannot send fn to the ranks: it is defined interactively. {_ONLY_FROM_MODULES}"
+        )
+
+
 class Spawner:
-    def __init__(self, call: object, method: str | None, daemon: bool, collect: bool) -> None:
+    def __init__(
+        self, call: tuple[object, object], method: str | None, daemon: bool, collect: bool
+    ) -> None:
         self._context: Any = multiprocessing.get_context(method)
         self._method = self._context.get_start_method()
         if self._method != "fork":  # multiprocessing tells each rank where to work
             check_working_folder()
+        if self._method != "fork" and not collect:
+            _check_importable(call[0])
         self._call, self._daemon, self.collects = call, daemon, collect
         self.processes: list[Any] = []
 

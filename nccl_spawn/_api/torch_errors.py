@@ -10,7 +10,7 @@ from .._policy.actions import Action, Kill, Send
 from .._policy.blame import LOST_RESULT
 from .._policy.outcome import Outcome, RankEnd
 from .._policy.state import State
-from .._report import wording
+from .._report import last_screen, wording
 from .._report.console import Console
 from .._system import signals
 
@@ -53,12 +53,14 @@ def _of_rank(rank: RankEnd) -> BaseException:
     index, lost = rank.rank, rank.summary == LOST_RESULT and not rank.exit_code
     code = rank.exit_code or int(not lost)
     error: BaseException
-    if rank.traceback:
+    if rank.traceback and rank.end == "raised":
         heading = f"\n\n-- Process {index} terminated with the following error:\n"
         error = ProcessRaisedException(heading + wording.inert(rank.traceback), index, rank.pid)
     else:
         name = signals.name(-code) if code < 0 else None
         how = f"signal {name}" if name else LOST_RESULT if lost else f"exit code {code}"
+        if rank.traceback:
+            how += f", after this error:\n{last_screen.error_behind_exit(rank)}"
         error = ProcessExitedException(
             f"process {index} terminated with {how}", index, rank.pid, code, name
         )

@@ -13,7 +13,12 @@ _SWITCH = ""
 # By heading: the name, a short form, the value's name or _SWITCH, and the help.
 _FLAGS = {
     "what most jobs need": [
-        ("nproc-per-node", "", "N", "ranks on this node: a number, gpu, cpu or auto (default 1)"),
+        (
+            "nproc-per-node",
+            "",
+            "N",
+            "ranks on this node: N, auto, cpu, gpu or xpu (default 1)",
+        ),
         ("module", "-m", _SWITCH, "run SCRIPT as a module, like python -m"),
         ("no-python", "", _SWITCH, "run SCRIPT as any other command"),
         *(
@@ -56,6 +61,15 @@ _FLAGS = {
         ("monitor-interval", "", "SECONDS", "how often to look for nodes that wait to join"),
         ("standalone", "", _SWITCH, "one node and a free port, whatever the flags above say"),
     ],
+    "seldom needed": [
+        ("virtual-local-rank", "", _SWITCH, "each rank sees only its own GPU, and LOCAL_RANK=0"),
+        ("signals-to-handle", "", "NAMES", "SIGUSR1 or SIGUSR2, if named, stop the job too"),
+        ("run-path", "", _SWITCH, "run SCRIPT as a Python script, whatever -m or --no-python say"),
+        ("start-method", "", "NAME", "no effect: each rank is a new process; see --preload"),
+        ("exit-barrier-timeout", "", "SECONDS", "no effect: nodes wait for each other's work"),
+        ("logs-specs", "", "NAME", "only default"),
+        ("event-log-handler", "", "NAME", "only null; see --report"),
+    ],
 }
 _OURS = {"abort-after", "timeout", "report", "preload"}
 _SHAPE = ("nproc-per-node", "nnodes", "node-rank")  # for these, a default would run another job
@@ -68,15 +82,8 @@ _NEVER_EMPTY = (
 _REFUSED = {
     "duplicate-stderr-filters": "filter the files that --tee writes",
     "duplicate-stdout-filters": "filter the files that --tee writes",
-    "event-log-handler": "use --report",
-    "exit-barrier-timeout": "a node that has finished waits for the others' work; see --timeout",
-    "logs-specs": "use --log-dir, --redirects and --tee",
     "numa-binding": "run numactl under --no-python",
     "print-completion": "there is no completion script",
-    "run-path": "leave it out; scripts always run as __main__",
-    "signals-to-handle": "INT, TERM, HUP and QUIT always stop the job; USR1 and USR2 are passed on",
-    "start-method": "leave it out, or see --preload",
-    "virtual-local-rank": "choose the device by LOCAL_RANK",
 }
 
 

@@ -10,7 +10,7 @@ from .._policy.outcome import Outcome
 from .._policy.state import Rules
 from .._policy.stops import is_interrupted
 from .._protocol.messages import Spec
-from .._report import json_file, last_screen
+from .._report import json_file, last_screen, wording
 from .._report.console import Console, Writer
 from .._supervisor import variables
 from .._supervisor.job import Abandoned, Job
@@ -48,6 +48,8 @@ class Launcher:
             plan.settings,
             plan.nprocs,
             watchdogs=plan.python is not None,
+            passes_down=True,
+            extra_stops=plan.extra_stops,
             max_restarts=plan.max_restarts,
             replaces_lost_nodes=plan.meeting.backend != "static",
             host=os.uname().nodename,
@@ -91,6 +93,9 @@ class Launcher:
                 check_working_folder_for(plan.python, plan.script)
                 if number == 0:
                     self._prepare(lasting)
+                elif self._preloader and (file := self._preloader.changed_file()):
+                    self._console.say(f"{wording.printable(file)} has changed; preloading again")
+                    self._preload()
                 world = self._find_place(held)
                 folder = self._log_folder and os.path.join(self._log_folder, f"attempt_{number}")
                 writers = self._stdout, self._console
@@ -107,7 +112,8 @@ class Launcher:
         if starter:
             starter.streams.close()
             for rank in finish.outcome.ranks:
-                if 0 <= (index := rank.rank - starter.world.first_rank) < plan.nprocs:
+                index = rank.rank - starter.world.first_rank
+                if 0 <= index < plan.nprocs and rank.end == "raised":
                     starter.streams.add_to_log(index, rank.traceback)
         self._children.reap()  # orphans that the sweep ended
         return finish
@@ -116,14 +122,23 @@ class Launcher:
         plan = self._plan
         self._log_folder = logs.make_folder(plan.logs, plan.meeting.run_id, self._console)
         if plan.preload:
-            self._preloader = Preloader(self._children, self._job, self._loop)
-            lasting.callback(self._preloader.close)
-            self._preloader.start(plan, self._environment)
+            lasting.callback(self._end_preloader)
+            self._preload()
         if plan.meeting.max_nodes > 1:
             from .._nodes.rendezvous import Rendezvous
 
             self._rendezvous = Rendezvous(plan.meeting, self._console, self._pause)
             lasting.callback(self._rendezvous.close)
+
+    def _preload(self) -> None:
+        self._end_preloader()
+        self._preloader = Preloader(self._children, self._job, self._loop)
+        self._preloader.start(self._plan, self._environment)
+
+    def _end_preloader(self) -> None:
+        preloader, self._preloader = self._preloader, None
+        if preloader:
+            preloader.close()
 
     def _pause(self, seconds: float = _PAUSE) -> None:
         self._job.turn(seconds)

@@ -23,7 +23,7 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 
 def make_folder(logs: Logs, run_id: str, console: Console) -> str | None:
     """Make this run's folder, laid out as torchrun's, if it needs one."""
-    if not (logs.folder or any(logs.redirects) or any(logs.tee)):
+    if logs.folder == os.devnull or not (logs.folder or any(logs.redirects) or any(logs.tee)):
         return None
     import tempfile
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from .._protocol.messages import Script
 from .._report import json_file
 from .._supervisor import variables
 from .._system.errors import UsageError
+from . import compatible, devices
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _LARGEST = 10**9  # of any whole number; torch's timeouts overflow not far above
@@ -51,6 +51,8 @@ class Plan(NamedTuple):
     role: str
     meeting: Meeting
     logs: Logs
+    extra_stops: frozenset[int]
+    own_devices: list[str]  # by local rank, for --virtual-local-rank
 
 
 def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None]) -> Plan:
@@ -60,6 +62,9 @@ def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None])
             settings.seconds("--" + name.replace("_", "-"), value)
     resolved = settings.resolve(**given)
     json_file.check(resolved.report)
+    compatible.check(flags, warn)
+    if flags.run_path:
+        flags.no_python = flags.module = None
     python = None if flags.no_python else os.environ.get("PYTHON_EXEC") or sys.executable
     if flags.no_python and (flags.module or flags.preload):
         raise UsageError(f"--no-python cannot go with {'-m' if flags.module else '--preload'}")
@@ -86,6 +91,8 @@ def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None])
         flags.role or "default",
         _meeting(flags, warn),
         _logs(flags, nprocs),
+        compatible.extra_stops(flags.signals_to_handle or ""),
+        devices.one_for_each(nprocs) if flags.virtual_local_rank else [],
     )
 
 
@@ -112,22 +119,7 @@ def _whole(name: str, text: str, highest: int | None = None) -> int:
 def _nprocs(text: str, python: str) -> int:
     if (number := _number(text.removeprefix("-"))) is not None:
         return settings.rank_count("--nproc-per-node", -number if text[0] == "-" else number)
-    if text not in ("gpu", "cpu", "auto"):
-        raise UsageError(f"--nproc-per-node must be a number, gpu, cpu or auto, not {text!r}")
-    gpus = 0 if text == "cpu" else _count_gpus(python)
-    if text == "gpu" and not gpus:
-        raise UsageError("--nproc-per-node is gpu, but torch finds no GPU")
-    return gpus or len(os.sched_getaffinity(0))
-
-
-def _count_gpus(python: str) -> int:
-    """Ask torch, in another process: only it knows which devices the ranks will see."""
-    code = "import torch; print(torch.cuda.device_count() * torch.cuda.is_available())"
-    answer = subprocess.run([python, "-c", code], capture_output=True, text=True, cwd="/")
-    if answer.returncode:
-        reason = answer.stderr.strip().rpartition("\n")[2]
-        raise UsageError(f"cannot count the GPUs for --nproc-per-node: {reason}")
-    return int(answer.stdout.split()[-1])
+    return devices.count(text, python)
 
 
 def _node_range(text: str) -> tuple[int, int]:

@@ -2,11 +2,13 @@
 
 import os
 import signal
+import time
 from collections.abc import Mapping, Sequence
 
 from .._policy.stops import is_interrupted
 from .._protocol.channel import Channel
 from .._protocol.messages import Forked, Spec
+from .._protocol.settings import ROOM
 from .._supervisor.job import Abandoned, Job
 from .._supervisor.loop import Loop
 from .._supervisor.rank_process import Started
@@ -18,6 +20,16 @@ from .._system.titles import command_line
 from .children import Children
 from .plan import Plan
 
+Stamp = tuple[int, int] | None
+
+
+def _stamp(file: str) -> Stamp:
+    try:
+        now = os.stat(file)
+    except OSError:  # such as one inside a zip file
+        return None
+    return now.st_ino, now.st_ctime_ns
+
 
 class Preloader:
     """It outlives each attempt, so it has a marker and a guardian of its own."""
@@ -25,6 +37,7 @@ class Preloader:
     def __init__(self, children: Children, job: Job, loop: Loop) -> None:
         self._children, self._job, self._loop = children, job, loop
         self._process: Process | None = None
+        self._stamps: dict[str, Stamp] = {}
         children.adopt_orphans()
         self._channel, self._their_end = Channel.pair()
         self._guardian = Guardian(watchdogs=False)
@@ -35,13 +48,23 @@ class Preloader:
         fd = self._their_end
         self._channel.send((Process.of(os.getpid()), command_line(), plan.script, plan.preload))
         argv = [plan.python, "-u", "-c", entry_code("_rank.preload"), str(fd), *plan.script.argv]
+        environment, began = dict([*environment.items(), ROOM]), time.time_ns()
         try:
             started = self._children.start(argv, environment, self._guardian.marker, fds=[fd])
         finally:
             os.close(fd)
         self._process = Process.of(started.pid)
-        if refusal := self._answer().refusal:
-            raise UsageError(f"--preload is refused: {refusal}")
+        answer = self._answer()
+        if answer.refusal:
+            raise UsageError(f"--preload is refused: {answer.refusal}")
+        for file in answer.files:
+            stamp = _stamp(file)
+            # What was written during the import may have been read before that.
+            self._stamps[file] = None if stamp and stamp[1] >= began else stamp
+
+    def changed_file(self) -> str | None:
+        """One that is no longer what was imported."""
+        return next((file for file, old in self._stamps.items() if _stamp(file) != old), None)
 
     def fork(self, spec: Spec, fds: Sequence[int]) -> Started:
         def fork() -> int:

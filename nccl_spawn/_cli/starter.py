@@ -10,6 +10,7 @@ from .._supervisor import variables
 from .._supervisor.rank_process import RankProcess, Started
 from .._system import terminal
 from .._system.interpreter import entry_code
+from .._system.scratch import scratch_folder
 from .children import Children
 from .logs import RankStreams
 from .plan import Plan
@@ -27,9 +28,11 @@ class Starter(NamedTuple):
     preloader: Preloader | None
 
     def start(self, spec: Spec, rank: RankProcess) -> Started:
-        if error_file := self.streams.path(spec.local_rank, "error.json"):
-            spec = spec._replace(environment={"TORCHELASTIC_ERROR_FILE": error_file})
         spec, plan = variables.place(spec, self.world), self.plan
+        spec.environment["TORCHELASTIC_ERROR_FILE"] = self._error_file(spec)
+        if plan.own_devices:
+            device = plan.own_devices[spec.local_rank]
+            spec.environment.update(LOCAL_RANK="0", CUDA_VISIBLE_DEVICES=device)
         with ExitStack() as opened:
 
             def keep(fd: int) -> int:
@@ -49,3 +52,18 @@ class Starter(NamedTuple):
             return self.children.start(
                 argv + plan.script.argv, environment, spec.marker, streams, rank.fds
             )
+
+    def _error_file(self, spec: Spec) -> str:
+        """Where `@record` writes. Empty, as torchrun's can be, if there is nowhere."""
+        if logged := self.streams.path(spec.local_rank, "error.json"):
+            return logged
+        folder = scratch_folder(spec.marker)
+        try:
+            if spec.local_rank == 0:
+                os.mkdir(folder, 0o700)
+            elif os.lstat(folder).st_uid != os.geteuid():
+                return ""
+            os.mkdir(own := os.path.join(folder, str(spec.local_rank)))
+        except OSError:
+            return ""
+        return os.path.join(own, "error.json")

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from .._protocol.messages import Stack
 from .._protocol.records import record
+from .._system.sweep import Leftover
 from .outcome import Outcome
 from .state import NodeView, Occasion, State, Stop
 
@@ -18,6 +19,14 @@ class Begin(NamedTuple):
 
 @record
 class Send(NamedTuple):
+    rank: int
+    signum: int
+
+
+@record
+class PassDown(NamedTuple):
+    """Signal the trainers below a rank that have not had it from us."""
+
     rank: int
     signum: int
 
@@ -68,6 +77,7 @@ class Notice(NamedTuple):
 
     places: Mapping[int, str]  # by rank
     nodes: tuple[int, ...] = ()
+    heirs: tuple[Leftover, ...] = ()
 
 
 @record
@@ -91,7 +101,7 @@ class Finish(NamedTuple):
 
 
 Action = (
-    (Begin | Send | Tell | Kill | Dump | ReadDump | CountSteps | SetLastStep)
+    (Begin | Send | PassDown | Tell | Kill | Dump | ReadDump | CountSteps | SetLastStep)
     | (Show | Notice | NameUnfinished)
     | (Share | Finish)
 )

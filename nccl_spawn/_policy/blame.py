@@ -40,6 +40,8 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
     notes = death.notes if rank.killed_at is None else ()
     if end == "stopped" and rank.insisted and rank.unwinding and not rank.unwinding.communication:
         notes = (f"was interrupted while it handled {rank.unwinding.summary}",)
+    if rank.ended and (place := rank.ended.resumed_at) is not None:
+        notes = (f"caught the stop's SystemExit and went back to its work at {place}; ended",)
     return RankEnd(
         rank=state.number(index),
         pid=rank.pid,
@@ -50,7 +52,7 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         summary=failure.summary if failure else _exit_text(end, code),
         traceback=failure.traceback if failure else "",
         notes=notes,
-        stack=death.crash or (() if by_itself else rank.last_seen),
+        stack=death.crash or (failure.frames if failure else () if by_itself else rank.last_seen),
         peak_memory=death.peak_memory,
         aborted=rank.aborted,
         host=state.rules.host,
@@ -85,7 +87,11 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
     # What was in flight in destroy counts only if the rank never got to say more.
     failure = rank.ended.failure if rank.ended else rank.unwinding if killed else None
     if failure:
-        return ("raised" if failure.traceback else "exited"), Blame.OWN, failure
+        return (
+            ("raised" if failure.traceback and not failure.exited else "exited"),
+            Blame.OWN,
+            failure,
+        )
     if code == 0:
         lost = state.rules.needs_results and not rank.ended
         return ("exited", Blame.OWN, None) if lost else ("finished", Blame.NONE, None)

@@ -1,6 +1,7 @@
 """When a rank is aborted, when it is due to be killed, and when it may exit."""
 
 from .._protocol.messages import Abort, Insist, Release
+from .._system.signals import STOPS
 from . import other_nodes
 from .actions import Action, NameUnfinished, Result, Tell
 from .state import RankState, State
@@ -70,6 +71,12 @@ def _stranded_deadline(state: State, rank: RankState) -> float:
     return rank.stranded_since + state.rules.settings.abort_after
 
 
+def _handles(rank: RankState, signum: int) -> bool:
+    """A signal that we sent and never heard arrive went to native code: a handler, or sigwait."""
+    unheard = rank.ready and rank.audible and signum in rank.expected
+    return unheard or signum in rank.handlers or signum not in STOPS
+
+
 def _times(state: State, rank: RankState, since: float, stranded: set[str]) -> tuple[float, float]:
     """When to abort the rank's communicators, and when to kill it."""
     stop, settings = state.stop, state.rules.settings
@@ -78,9 +85,7 @@ def _times(state: State, rank: RankState, since: float, stranded: set[str]) -> t
         grace = max(grace, settings.shutdown_timeout)
     deadline = since + grace
     drained = since + max(grace / 3, settings.abort_after)
-    deaf = stop and not (
-        rank.taken or rank.ended or rank.cooperates or stop.signum in rank.handlers
-    )
+    deaf = stop and not (rank.taken or rank.ended or rank.cooperates or _handles(rank, stop.signum))
     if deaf and not rank.teardown:
         working_until = since if "nccl" in stranded else max(since, rank.busy_at)
         kill_time = deadline if rank.abort_at is None else rank.abort_at + AFTER_ABORT

@@ -14,7 +14,9 @@ OWN_COPY = 0.1  # how long a scheduler that signals every pid gets to reach a ra
 
 def is_stop(state: State, signum: int) -> bool:
     """Whether this signal, sent to the launcher now, stops the job."""
-    return signum in STOPS and not (signum == SIGINT and _at_debugger(state))
+    if signum == SIGINT and _at_debugger(state):
+        return False
+    return signum in STOPS or signum in state.rules.extra_stops
 
 
 def _at_debugger(state: State) -> list[int]:
@@ -26,7 +28,7 @@ def _at_debugger(state: State) -> list[int]:
 def on_signal(state: State, signum: int, source: str, now: float) -> Result:
     if signum == SHOW:
         return pictures.take(state, "asked", now)
-    if signum in PASSED:
+    if signum in PASSED and not is_stop(state, signum):
         passing = (*state.passing, (signum, now)) if state.phase == "running" else ()
         return state._replace(passing=passing), ()
     if not is_stop(state, signum):

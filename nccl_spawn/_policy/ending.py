@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from . import blame, other_nodes, stops
+from . import blame, other_nodes, stops, succession
 from .actions import Finish, Result
 from .events import Cleared
 from .outcome import Outcome
@@ -19,6 +19,7 @@ def sweep_if_due(state: State, now: float) -> Result:
     due = state.phase == "preparing" and state.stop is not None
     if state.phase == "running" and not state.launching:
         due = all(is_gone(rank.alive, rank.killed_at) for rank in state.ranks)
+        due = due and not succession.holds_up_the_sweep(state, now)
     return (state._replace(phase="sweeping") if due else state), ()
 
 

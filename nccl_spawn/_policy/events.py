@@ -80,6 +80,13 @@ class Counted(NamedTuple):
 
 
 @record
+class Heirs(NamedTuple):
+    """The processes that were passed a signal which they handle, and are still there."""
+
+    alive: tuple[Leftover, ...]
+
+
+@record
 class Exited(NamedTuple):
     rank: int
     death: Death
@@ -115,6 +122,6 @@ class NodeWaits(NamedTuple):
 
 Event = (
     (Tick | Frozen | Signalled | Halt | Joining | Placed | Launched | Cleared)
-    | (Said | Dumped | Counted | Exited)
+    | (Said | Dumped | Counted | Heirs | Exited)
     | (NodeSaid | NodeLost | NodeWaits)
 )

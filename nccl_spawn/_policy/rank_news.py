@@ -79,6 +79,8 @@ def _record_signals(rank: RankState, message: object, stopping: bool, now: float
             )
         case m.Handlers(signums):
             return rank._replace(handlers=signums)
+        case m.Audible(active):
+            return rank._replace(audible=active)
         case m.Disconnected():  # from now on it is like a command that never ran our code
             return rank._replace(mute=True, handlers=frozenset(STOPS), debugging=False)
     return rank

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from .._protocol.messages import Ended, Failure, Frame, Progress, Stack
 from .._protocol.records import record
 from .._protocol.settings import Settings
+from .._system.sweep import Leftover
 from .outcome import Cause, Outcome, Reason
 
 # Each attempt goes through the first four. It prepares until it is placed among the nodes, and
@@ -25,6 +26,8 @@ class Rules(NamedTuple):
     settings: Settings
     nprocs: int
     watchdogs: bool = True  # false for commands that do not run our code
+    passes_down: bool = False  # a stop also reaches trainers below a rank, as under torchrun
+    extra_stops: frozenset[int] = frozenset()  # signals that would otherwise only be passed on
     needs_results: bool = False
     max_restarts: int = 0
     replaces_lost_nodes: bool = False
@@ -58,9 +61,11 @@ class RankState(NamedTuple):
 
     # Signals
     handlers: frozenset[int] = frozenset()
+    audible: bool = True  # we hear each signal that reaches a handler set from Python
     heard: tuple[tuple[int, float], ...] = ()  # from others, with when they came
     expected: tuple[int, ...] = ()  # from us, and not yet heard
     signalled: bool = False
+    passed_down: Literal["no", "in its life", "after its end"] = "no"
     taken: bool = False
     handled_at: float | None = None  # monotonic: its own handler last ran, before any stop
     reached_at: float | None = None  # monotonic: the stop reached the user's code
@@ -147,6 +152,7 @@ class State(NamedTuple):
     impatient: bool = False
     noticed: bool = False
     passing: tuple[tuple[int, float], ...] = ()
+    heirs: tuple[Leftover, ...] | None = ()  # see succession.py. None until PassDown is answered
     closing_since: float | None = None
     inspection: Inspection | None = None
 

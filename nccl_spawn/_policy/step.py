@@ -6,7 +6,7 @@ record what happened. Deadlines are acted on at a Tick. docs/architecture.md has
 
 from .._protocol.messages import Watch
 from .._system.signals import STOPS
-from . import deadlines, delivery, ending, other_nodes, pictures, rank_news, stops
+from . import deadlines, delivery, ending, other_nodes, pictures, rank_news, stops, succession
 from . import events as e
 from .actions import Action, Result, Tell
 from .state import NodeView, RankState, State
@@ -17,6 +17,7 @@ _LONGEST_NAP = 0.5  # before a deadline. A freeze is noticed only as a nap that 
 _AT_EACH_TICK = (
     stops.begin_if_due,
     delivery.pass_signals,
+    succession.pass_down,
     deadlines.enforce,
     pictures.advance,
     deadlines.release,
@@ -51,6 +52,8 @@ def step(state: State, event: e.Event, monotonic: float) -> Result:
             return rank_news.on_event(state, event, now)
         case e.Counted(steps):
             return (state._replace(steps=steps) if state.steps is None else state), ()
+        case e.Heirs(alive):
+            return state._replace(heirs=alive), ()
         case e.Cleared():
             return ending.on_cleared(state, event, now), ()
         case e.NodeSaid() | e.NodeLost() | e.NodeWaits():

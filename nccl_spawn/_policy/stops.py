@@ -3,6 +3,7 @@
 from signal import SIGTERM
 
 from .._protocol.messages import Watch
+from . import succession
 from .actions import Begin, Notice, Result, Tell
 from .events import Halt
 from .outcome import Cause, Reason
@@ -54,7 +55,8 @@ def awaited_nodes(state: State) -> tuple[int, ...]:
 
 
 def is_working(state: State) -> bool:
-    return state.phase == "running" and (state.launching or any(r.alive for r in state.ranks))
+    busy = (rank.alive or succession.is_owed(state, rank) for rank in state.ranks)
+    return state.phase == "running" and (state.launching or any(busy))
 
 
 def begin_if_due(state: State, now: float) -> Result:
@@ -87,6 +89,7 @@ def notice_if_slow(state: State, now: float) -> Result:
         if rank.alive and not (rank.holds_nccl or rank.overdue)
     }
     nodes = awaited_nodes(state) if state.phase == "concluding" and state.interrupt else ()
-    if not places and not nodes:
+    heirs = state.heirs or () if state.phase == "running" else ()
+    if not places and not nodes and not heirs:
         return state, ()
-    return state._replace(noticed=True), (Notice(places, nodes),)
+    return state._replace(noticed=True), (Notice(places, nodes, heirs),)

@@ -7,11 +7,13 @@ never leaves half a message, and Python's one-byte signal wake-ups can share the
 import errno
 import os
 import pickle
-import select
 import socket
+from _socket import socket as plain_socket  # `socket.socket` may be a library's
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from .._system.descriptors import file_holding, take_contents
+from .._system.pristine import select
 from .messages import Heard
 
 _PACKET = 32 * 1024
@@ -22,9 +24,9 @@ _BATCH = 1024  # more packets than the socket can hold
 
 class Channel:
     def __init__(self, fd: int) -> None:
-        self._socket = socket.socket(fileno=fd)
+        self._socket: Any = plain_socket(fileno=fd)
         self._socket.setblocking(False)
-        self._socket.set_inheritable(False)
+        os.set_inheritable(fd, False)
         self.fd = fd
         self.ended = False
         self._was_reset = False

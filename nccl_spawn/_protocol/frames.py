@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from types import FrameType
 
 from .messages import Frame
 
@@ -13,21 +14,34 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
+def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
+    found = []
+    while frame:
+        found.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return tuple(reversed(found))
+
+
 def without_launcher(frames: Sequence[Frame]) -> Sequence[Frame]:
     """Drop the outer frames that started the rank, and those of our signal handlers."""
     frames = _after_entry(frames)
     for index, frame in enumerate(frames):
-        if not (is_ours(frame.file) or _is_standard(frame.file)):
+        if not (is_ours(frame.file) or is_standard(frame.file)):
             return [each for each in frames[index:] if not is_ours(each.file)]
     return frames[-3:]
 
 
 def where(frames: Sequence[Frame]) -> str:
     """The innermost line of the user's own code, such as "train.py:88"."""
+    own = innermost_own(frames)
+    return f"{os.path.basename(own.file)}:{own.line}" if own else ""
+
+
+def innermost_own(frames: Sequence[Frame]) -> Frame | None:
     inner = [frame for frame in reversed(_after_entry(frames)) if not is_ours(frame.file)]
-    inner = [frame for frame in inner if not _is_standard(frame.file)]
+    inner = [frame for frame in inner if not is_standard(frame.file)]
     own = [frame for frame in inner if "-packages" + os.sep not in frame.file] or inner
-    return f"{os.path.basename(own[0].file)}:{own[0].line}" if own else ""
+    return own[0] if own else None
 
 
 def _after_entry(frames: Sequence[Frame]) -> Sequence[Frame]:
@@ -35,5 +49,5 @@ def _after_entry(frames: Sequence[Frame]) -> Sequence[Frame]:
     return frames[1:] if frames and frames[0].file == "<string>" else frames
 
 
-def _is_standard(file: str) -> bool:
+def is_standard(file: str) -> bool:
     return file.startswith("<frozen") or (file.startswith(_STANDARD) and "-packages" not in file)

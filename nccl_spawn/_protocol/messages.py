@@ -19,9 +19,11 @@ class Failure(NamedTuple):
     at: float  # time.monotonic(), which all processes of a machine share
     exit_code: int
     summary: str
-    traceback: str = ""  # empty for sys.exit()
+    traceback: str = ""  # for sys.exit(), that of the error that was being handled, if any
     communication: bool = False  # most likely the echo of a peer's failure
     pickled: bytes | None = None
+    exited: bool = False  # by sys.exit(), with an error behind it
+    frames: tuple[Frame, ...] = ()  # of that error
 
 
 # From the supervisor.
@@ -35,7 +37,7 @@ class Spec(NamedTuple):
     rank: int
     marker: Marker
     supervisor: Process
-    command: str
+    command: tuple[str, ...]
     shutdown_timeout: float
     abort_after: float
     environment: dict[str, str]
@@ -88,6 +90,13 @@ class Heard(NamedTuple):
     """A signal arrived. Python's C-level handler writes this, so it needs no GIL."""
 
     signum: int
+
+
+@record
+class Audible(NamedTuple):
+    """Whether Heard is sent. It is not while the script has the wake-up descriptor."""
+
+    active: bool
 
 
 @record
@@ -147,6 +156,7 @@ class Ended(NamedTuple):
     failure: Failure | None = None
     interrupted: bool = False
     result: bytes | None = None
+    resumed_at: str | None = None  # it swallowed our exception, and was back at its work there
 
 
 @record
@@ -197,3 +207,4 @@ class Script(NamedTuple):
 class Forked(NamedTuple):
     pid: int = 0
     refusal: str = ""
+    files: tuple[str, ...] = ()  # in the first answer: those that the imports have loaded

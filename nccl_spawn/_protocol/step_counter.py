@@ -8,11 +8,11 @@ the same locks, so every call that was told "no stop" is in the counts that it r
 import fcntl
 import mmap
 import os
-import time
 from collections.abc import Callable
 from functools import cached_property
 
 from .._system.descriptors import anonymous_file
+from .._system.pristine import time
 
 NO_STOP = 0
 PENDING = -1

@@ -6,8 +6,6 @@ Nothing in this file imports torch: the user's script decides when that happens.
 import gc
 import os
 import sys
-import threading
-import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,21 +13,22 @@ from functools import partial
 from typing import Any
 
 from .._protocol.groups import Counts, GroupKey
-from .._system.threads import background
+from .._system.pristine import thread, time
+from .._system.threads import Flag, unlisted
 
 C10D = "torch.distributed.distributed_c10d"
 
 aborted = False
 _aborted_backends: dict[int, Any] = {}  # by id
-_abort_threads: list[threading.Thread] = []
-_abort_lock = threading.RLock()
-_synchronizer: threading.Thread | None = None
+_abort_threads: list[Flag] = []
+_abort_lock = thread.RLock()
+_synchronizer: Flag | None = None
 
 
 def forget() -> None:
     """Start afresh in a forked child, which has none of these threads."""
     global aborted, _abort_lock, _synchronizer
-    aborted, _abort_lock, _synchronizer = False, threading.RLock(), None
+    aborted, _abort_lock, _synchronizer = False, thread.RLock(), None
     _abort_threads.clear()
 
 
@@ -43,6 +42,10 @@ def _registry() -> Any:
 
 def groups() -> list[Any]:
     return list(_registry())
+
+
+def stores() -> list[Any]:
+    return [entry[1] for entry in dict(_registry()).values()]
 
 
 def is_live(group: Any) -> bool:
@@ -110,11 +113,10 @@ def gpu_busy(patience: float) -> bool:
     global _synchronizer
     if not uses_gpu():
         return False
-    thread = _synchronizer
-    if thread is None or not thread.is_alive():
-        thread = _synchronizer = background("drain", _synchronize)
-    thread.join(patience)
-    return thread.is_alive()
+    done = _synchronizer
+    if done is None or done.is_set:
+        done = _synchronizer = unlisted(_synchronize)
+    return not done.wait(patience)
 
 
 def _synchronize() -> None:
@@ -145,7 +147,7 @@ def abort(targets: Iterable[Any]) -> None:
         for backend in targets:
             if not was_aborted(backend):
                 _aborted_backends[id(backend)] = backend
-                _abort_threads.append(background("abort", partial(_abort_one, backend)))
+                _abort_threads.append(unlisted(partial(_abort_one, backend)))
 
 
 def _abort_one(backend: Any) -> None:
@@ -189,19 +191,13 @@ def join_aborts(seconds: float) -> bool:
     """Return whether all aborts have finished."""
     deadline = time.monotonic() + seconds
     with _abort_lock:
-        threads = _abort_threads[:] = [each for each in _abort_threads if each.is_alive()]
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
-    return not any(thread.is_alive() for thread in threads)
+        threads = _abort_threads[:] = [each for each in _abort_threads if not each.is_set]
+    return all(done.wait(deadline - time.monotonic()) for done in threads)
 
 
 def join_threads(seconds: float) -> bool:
     """Return whether none of our threads is inside torch any more."""
-    done = join_aborts(seconds)
-    if _synchronizer is not None:
-        _synchronizer.join(seconds if done else 0)
-        return done and not _synchronizer.is_alive()
-    return done
+    return join_aborts(seconds) and (_synchronizer is None or _synchronizer.wait(seconds))
 
 
 def end_what_destroy_leaves(of: Iterable[Any]) -> None:

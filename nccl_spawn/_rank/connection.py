@@ -1,7 +1,7 @@
 """A rank's descriptors, and whether they and its supervisor are still there."""
 
 import os
-import select
+import posix
 from contextlib import suppress
 
 from .._protocol.channel import Channel
@@ -9,6 +9,7 @@ from .._protocol.messages import RankFds
 from .._protocol.step_counter import StepCounter
 from .._system.descriptors import move_up
 from .._system.lifeline import Lifeline
+from .._system.pristine import select
 from .._system.process import Process
 
 _LOOK_EVERY = 1.0  # nothing announces that a descriptor has been closed
@@ -65,7 +66,7 @@ class Connection:
 
 def _is_open(fd: int) -> bool:
     try:
-        os.get_inheritable(fd)
+        posix.get_inheritable(fd)  # `os` may be a fake file system's
     except OSError:
         return False
     return True

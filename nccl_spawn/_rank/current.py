@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
+
+from .._system.pristine import thread
+from .._system.threads import Flag
 
 if TYPE_CHECKING:  # so that this file imports on every system
     from .._protocol.groups import Counts
@@ -14,15 +16,18 @@ if TYPE_CHECKING:  # so that this file imports on every system
     from .connection import Connection
     from .pending import PendingException
 
+# The command line, or multiprocessing, which ends a forked process with os._exit.
+Origin = Literal["script", "spawn", "fork"]
+
 
 class CurrentRank:
     def __init__(
-        self, spec: Spec, connection: Connection, pending: PendingException, forked: bool
+        self, spec: Spec, connection: Connection, pending: PendingException, origin: Origin
     ) -> None:
         self.spec, self.connection, self.pending = spec, connection, pending
         self.send = connection.channel.send
-        self.forked = forked  # by multiprocessing, which ends such a process with os._exit
-        self.main_thread = threading.get_ident()
+        self.origin = origin
+        self.main_thread = thread.get_ident()
 
         self.stopping = False
         self.answered = True  # the main thread has run the handler of the last nudge
@@ -30,16 +35,16 @@ class CurrentRank:
         self.debugging = False
 
         self.ended = False
+        self.exiting = False  # it waits for its threads, exit handlers and children
         self.destroying = False
         self.draining = False
         self.last_counts: Counts = {}
         self.reported: int | None = None  # id of the exception that the supervisor will print
-        self.calls_excepthook = False
         self.hosts_store = False
-        self.released = threading.Event()
+        self.released = Flag()
         # Held by the watchdog while it calls torch, and by the main thread for good at exit:
         # a thread that comes back from torch during interpreter shutdown aborts the process.
-        self.torch_lock = threading.Lock()
+        self.torch_lock = thread.allocate_lock()
 
 
 rank: CurrentRank | None = None

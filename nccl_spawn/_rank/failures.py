@@ -1,11 +1,11 @@
 """Describes an exception for the supervisor."""
 
 import re
-import time
 from collections.abc import Iterator
 
 from .._protocol.frames import is_ours
-from .._protocol.messages import Failure
+from .._protocol.messages import Failure, Frame
+from .._system.pristine import time
 
 # Older versions of torch, and Gloo in all of them, raise a plain RuntimeError.
 _COMMUNICATION = (
@@ -45,17 +45,27 @@ def is_failure(error: BaseException | None) -> bool:
     return exit_code(error) != 0
 
 
-def describe(error: BaseException) -> Failure:
-    now = time.monotonic()
-    code = exit_code(error)
-    if isinstance(error, SystemExit):
-        return Failure(now, code, f"exit code {code}", "", is_communication(error.__context__))
-    import traceback
-
+def drop_our_frames(error: BaseException) -> None:
+    """Those that started the script. Under `python script.py` there would be none."""
     frames = error.__traceback__
     while frames and (is_ours(file := frames.tb_frame.f_code.co_filename) or "runpy" in file):
         frames = frames.tb_next
-    details = traceback.TracebackException(type(error), error, frames)
+    error.__traceback__ = frames
+
+
+def describe(error: BaseException) -> Failure:
+    now, code = time.monotonic(), exit_code(error)
+    is_exit = isinstance(error, SystemExit)
+    if is_exit:  # as after `except Exception: print_exc(); sys.exit(1)`
+        behind = error.__cause__ if error.__suppress_context__ else error.__context__
+        if not isinstance(behind, Exception):
+            return Failure(now, code, f"exit code {code}", "", is_communication(error.__context__))
+        error = behind
+    import traceback
+
+    details = traceback.TracebackException.from_exception(error)
     lines = [line for line in details.format_exception_only() if not line.startswith(" ")]
     summary = lines[0][:300].partition("\n")[0] if lines else type(error).__name__
-    return Failure(now, code, summary, "".join(details.format()), is_communication(error))
+    failure = Failure(now, code, summary, "".join(details.format()), is_communication(error))
+    frames = tuple(Frame(each.filename, each.lineno or 0, each.name) for each in details.stack)
+    return failure._replace(exited=True, frames=frames) if is_exit else failure

@@ -23,7 +23,7 @@ def begin(spec: Spec, fds: Iterable[int], forked: bool) -> None:
     spec.marker.apply()
     if forked:
         multiprocessing_child.drop_parents_exit_handlers()
-    life.begin(spec, RankFds(*fds), forked)
+    life.begin(spec, RankFds(*fds), "fork" if forked else "spawn")
 
 
 def begin_while_unpickling(spec: Spec, fds: list[Any], forked: bool, import_main: bool) -> None:

@@ -3,25 +3,29 @@
 import os
 import signal
 import sys
-import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import NoReturn, TypeVar
 
+from .._protocol import frames
 from .._protocol.messages import Ended, Failure, Holding, RankFds, Ready, Spec
+from .._system.pristine import thread, time
 from .._system.signals import PASSED, STOPS
-from .._system.threads import background
+from .._system.threads import unlisted
 from . import communicators, current, failures, sockets, teardown
 from .connection import Connection
-from .current import CurrentRank
+from .current import CurrentRank, Origin
 from .patches import (
     crash_dumps,
+    excepthook,
     exit_path,
+    loop_watch,
     on_import,
     process_title,
     signal_handlers,
     unraisable_hook,
+    wake_up,
 )
 from .pending import PendingException
 from .watchdog import Watchdog
@@ -30,22 +34,24 @@ T = TypeVar("T")
 _HELD_BEFORE_CUT = 1.0
 
 
-def begin(spec: Spec, fds: RankFds, forked: bool) -> CurrentRank:
+def begin(spec: Spec, fds: RankFds, origin: Origin) -> CurrentRank:
     """Make this process a rank. It must already lead a session and carry the marker."""
     connection = Connection(fds, spec.supervisor)
     send = connection.channel.send
     # The guardian sweeps only once. If that may have been before we were marked, we must go.
-    if connection.is_abandoned() or not send(Ready(threading.get_ident())):
+    if connection.is_abandoned() or not send(Ready(thread.get_ident())):
         os._exit(1)
     os.environ.update(spec.environment)
-    rank = current.rank = CurrentRank(spec, connection, PendingException(send), forked)
+    pending = PendingException(send, origin == "script", _end_resumed)
+    rank = current.rank = CurrentRank(spec, connection, pending, origin)
     crash_dumps.install(connection.fds.dump)
+    wake_up.install(rank)
     signal_handlers.install(rank)
     unraisable_hook.install()
     on_import.install()
     process_title.install(spec)
     try:
-        background("watchdog", Watchdog(rank).run)
+        unlisted(Watchdog(rank).run)
     except RuntimeError:
         problem = "exit code 1: it could not start a thread. Raise `ulimit -u` or the pid limit"
         rank.send(Ended(Failure(time.monotonic(), 1, problem)))
@@ -58,7 +64,9 @@ def _after_fork() -> None:
     rank, current.rank = current.rank, None
     if rank is None:
         return
+    wake_up.uninstall()
     signal_handlers.uninstall()
+    loop_watch.uninstall()
     communicators.forget()
     crash_dumps.uninstall()
     rank.connection.close()
@@ -81,6 +89,7 @@ def run_users_code(
             return work()
         finally:
             rank.pending.shielded = True
+            loop_watch.uninstall()
     except BaseException as error:
         if current.rank is not rank:
             raise  # in a child that the user's code forked
@@ -98,6 +107,14 @@ def finish(rank: CurrentRank, result: bytes | None = None) -> NoReturn:
     _leave(rank, 0)
 
 
+def _end_resumed(frame: FrameType) -> None:
+    """End the rank where it stands, as the signal would have. Another exception would be caught."""
+    if rank := current.rank:
+        rank.pending.shielded = rank.ended = True
+        rank.send(Ended(interrupted=True, resumed_at=frames.where(frames.stack_of(frame))))
+        _close_and_exit(rank, -(rank.pending.signum or signal.SIGTERM), at_once=True)
+
+
 def _report(
     rank: CurrentRank, error: BaseException, pickle: Callable[[BaseException], bytes | None] | None
 ) -> int:
@@ -108,8 +125,15 @@ def _report(
         return 0
     # From here on, a job that this rank started and never joined is to be stopped.
     sys.last_value = RuntimeError("the rank failed")
+    # As asyncio's handler does, the user's may have answered Ctrl-C with Python's own exception.
+    passed_on = (
+        isinstance(error, KeyboardInterrupt) and rank.pending.handled_by_user == signal.SIGINT
+    )
+    if passed_on:
+        rank.pending.on_signal(signal.SIGINT, cooperates=True)
     stopped = rank.pending.has_stopped
-    if rank.pending.is_ours(error) or (stopped and failures.is_communication(error)):
+    failures.drop_our_frames(error)
+    if passed_on or rank.pending.is_ours(error) or (stopped and failures.is_communication(error)):
         rank.send(Ended(interrupted=True))
         return -(rank.pending.signum or signal.SIGTERM)
     if isinstance(error, KeyboardInterrupt):
@@ -120,18 +144,23 @@ def _report(
     failure = failure._replace(at=rank.pending.first_seen(error) or failure.at)
     delivered = rank.send(Ended(failure)) and not rank.connection.is_abandoned()
     with suppress(Exception):  # standard error may be closed
-        if not isinstance(error, SystemExit):
-            rank.reported = id(error) if delivered else None
-            if rank.calls_excepthook or not delivered:
-                sys.excepthook(type(error), error, error.__traceback__)
-        elif not isinstance(error.code, int):
-            print(error.code, file=sys.stderr)
+        if isinstance(error, SystemExit):
+            if not isinstance(error.code, int):
+                print(error.code, file=sys.stderr)
+        elif not delivered:
+            sys.excepthook(type(error), error, error.__traceback__)
+        elif rank.origin == "script":
+            excepthook.call(rank, error)
     return failure.exit_code
 
 
 def _leave(rank: CurrentRank, code: int) -> NoReturn:
     rank.pending.on_end(failed=code != 0)
-    exit_path.finish_users_work(rank.pending)
+    exit_path.finish_users_work(rank, failed=code != 0)
+    _close_and_exit(rank, code)
+
+
+def _close_and_exit(rank: CurrentRank, code: int, at_once: bool = False) -> NoReturn:
     nccl = any(key.backend == "nccl" for key in {**rank.last_counts, **communicators.counts()})
     current.flush_streams()
     teardown.at_exit(rank, failing=code != 0)
@@ -142,4 +171,4 @@ def _leave(rank: CurrentRank, code: int) -> NoReturn:
         rank.released.wait()
     rank.torch_lock.acquire()
     settled = communicators.join_threads(rank.spec.shutdown_timeout)
-    exit_path.leave(code, at_once=rank.forked or not settled)
+    exit_path.leave(rank, code, at_once=at_once or not settled)

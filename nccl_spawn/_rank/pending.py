@@ -2,13 +2,14 @@
 
 import signal
 import sys
-import time
 from collections.abc import Callable
 from types import FrameType
 
 from .._protocol.groups import Counts
 from .._protocol.messages import Failure, Raised, Taken, Unwinding
-from . import communicators, failures
+from .._system.pristine import time
+from . import communicators, failures, wrapping
+from .patches import loop_watch
 
 # An exception between one of these and its caller leaves a lock held, as a DataLoader's queue's.
 _LOCK_MODULES = {"threading", "multiprocessing.synchronize"}
@@ -19,16 +20,25 @@ _MOST_DELAYS = 5  # it may be waiting for that lock for good
 class PendingException:
     """Exceptions are kept by id: a reference would keep their frames, and open files, alive."""
 
-    def __init__(self, send: Callable[[object], bool]) -> None:
-        self._send = send
+    def __init__(
+        self,
+        send: Callable[[object], bool],
+        is_script: bool,
+        on_resumed: Callable[[FrameType], None],
+    ) -> None:
+        """`on_resumed` is called if the script swallows our SystemExit and works on."""
+        self._send, self._is_script, self._on_resumed = send, is_script, on_resumed
         # The main thread is in our code. Others assign this, since a call could be interrupted.
         self.shielded = True
         self.signum: int | None = None  # the stop signal that our handler took
+        self.handled_by_user: int | None = None  # the last that a handler of the user's took
+        self.joins_threads = False  # the main thread does, at exit
         self.counts_when_raised: Counts | None = None
         self._interrupt = False
         self._exit = False  # NCCL was aborted, and the main thread has not been told
         self._raised: int | None = None
-        self._has_failed = self._insists = False
+        self._has_ended = self._has_failed = self._insists = False
+        self._acts_again = self._threads_are_idle = False
         self._delays = 0
         self._held_for: int | None = None
         self._unwinding: tuple[int, Failure] | None = None
@@ -49,6 +59,16 @@ class PendingException:
             self.signum = signum
             self._interrupt = not cooperates and not self._has_failed and self._raised is None
             self._send(Taken(signum, ours=True))
+        elif self._acts_again and not cooperates:
+            self._interrupt = self._insists = True
+        self._acts_again = False
+
+    def on_default_restored(self) -> None:
+        """Our handler acts once. But a script that then sets the default means to die by it."""
+        self._acts_again = self.signum is not None
+
+    def on_idle_threads(self) -> None:
+        self._threads_are_idle = True
 
     def on_abort(self) -> None:
         self._exit = True
@@ -58,6 +78,7 @@ class PendingException:
 
     def on_swallowed(self, error: BaseException | None) -> None:
         """Python has dropped what we raised."""
+        loop_watch.uninstall()
         if communicators.aborted and isinstance(error, SystemExit):
             self._exit = True
         else:
@@ -89,7 +110,7 @@ class PendingException:
 
     def on_end(self, failed: bool) -> None:
         """After a failure its exit handlers are its clean-up, which a stop does not cut short."""
-        self._has_failed = failed
+        self._has_ended, self._has_failed = True, failed
         self._interrupt = self._exit = False
 
     def deliver_if_aborted(self) -> None:
@@ -98,6 +119,9 @@ class PendingException:
 
     def deliver(self, frame: FrameType | None = None) -> None:
         """Raise what is due. If now is a bad moment, the watchdog's next nudge tries again."""
+        if self.joins_threads and self._threads_are_idle and not self.shielded:
+            self.joins_threads = False
+            raise SystemExit
         if self.shielded or not self.is_due or (self._is_cleaning_up() and not self._insists):
             return
         if not self._exit and _is_at_lock(frame) and self._delays < _MOST_DELAYS:
@@ -106,17 +130,25 @@ class PendingException:
         signum = self.signum or signal.SIGTERM
         # After an abort tensors hold garbage, and `except KeyboardInterrupt: save()` must not run.
         keyboard = signum == signal.SIGINT and not self._exit
+        is_first = self._raised is None and not self._exit
         self._interrupt = self._exit = False
         if self.counts_when_raised is None:
             self.counts_when_raised = communicators.counts()
         if not self._is_cleaning_up():
             self.on_recovery()
         self._send(Raised(time.monotonic()))
+        if is_first:
+            wrapping.let_children_stop(signum, are_signalled=self._is_script)
+        if not keyboard and not self._has_ended:
+            loop_watch.install(self._is_handling_ours, self._on_resumed)
         raise self._remember(KeyboardInterrupt() if keyboard else SystemExit(128 + signum))
 
     def _remember(self, error: BaseException) -> BaseException:
         self._raised = id(error)
         return error
+
+    def _is_handling_ours(self) -> bool:
+        return any(map(self.is_ours, failures.chain(sys.exc_info()[1])))
 
     def _is_cleaning_up(self) -> bool:
         """Whether a handler is running that has destroyed a group, or for the echo of a stop."""

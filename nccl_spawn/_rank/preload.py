@@ -5,15 +5,17 @@ import os
 import sys
 import threading
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from .._protocol.channel import Channel
 from .._protocol.messages import Forked, RankFds, Script, Spec
+from .._protocol.settings import ROOM
 from .._system.lifeline import Lifeline
 from .._system.process import Process
 from .._system.titles import set_title
 from . import communicators, script
-from .patches import random_seeds
+from .patches import listed_environment, random_seeds
 
 
 def main() -> None:
@@ -23,10 +25,11 @@ def main() -> None:
     if not supervisor.stat():
         os._exit(1)
     set_title("preload", command)
+    del os.environ[ROOM[0]]
     script.prepare_path(program)
     sys.argv = list(program.argv)
     refusal = _import(modules) or _why_fork_is_unsafe()
-    channel.send(Forked(refusal=refusal))
+    channel.send(Forked(refusal=refusal, files=_loaded_files()))
     # Else each rank's collector touches, and so copies, the pages of every imported object.
     gc.freeze()
     lifeline = Lifeline(supervisor, channel.fd)
@@ -50,6 +53,13 @@ def _import(modules: list[str]) -> str:
         except BaseException as error:
             return f"importing {name} failed: {type(error).__name__}: {error}"
     return ""
+
+
+def _loaded_files() -> tuple[str, ...]:
+    # Not getattr, which would load a lazy module.
+    modules = [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
+    files = (object.__getattribute__(each, "__dict__").get("__file__") for each in modules)
+    return tuple(os.path.abspath(file) for file in files if isinstance(file, str))
 
 
 def _why_fork_is_unsafe() -> str:
@@ -120,4 +130,5 @@ def _become_rank(spec: Spec, program: Script, fds: list[int]) -> None:
         os.dup2(fd, number)
         os.close(fd)
     random_seeds.renew()
+    listed_environment.install(spec.environment)
     script.run(spec, program, RankFds(*own), add_path=False)

@@ -23,7 +23,7 @@ def main() -> NoReturn:
 
 
 def run(spec: Spec, script: Script, fds: RankFds, add_path: bool) -> NoReturn:
-    rank = life.begin(spec, fds, forked=False)
+    rank = life.begin(spec, fds, "script")
     excepthook.install(rank)
     if add_path:
         prepare_path(script)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from _socket import socket as plain_socket  # `socket.socket` may be a library's
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -17,11 +18,11 @@ def cut_stores() -> int:
     return _cut(lambda each: each.getpeername()[1] in store_ports)
 
 
-def _is_store(connection: socket.socket) -> bool:
+def _is_store(connection: plain_socket) -> bool:
     return not store_ports.isdisjoint((connection.getsockname()[1], connection.getpeername()[1]))
 
 
-def _is_gloo(connection: socket.socket) -> bool:
+def _is_gloo(connection: plain_socket) -> bool:
     # Gloo does not expose its sockets. They are inheritable, which Python's are not, and it sets
     # these three options on each.
     return bool(
@@ -32,7 +33,7 @@ def _is_gloo(connection: socket.socket) -> bool:
     )
 
 
-def _cut(wanted: Callable[[socket.socket], bool]) -> int:
+def _cut(wanted: Callable[[plain_socket], bool]) -> int:
     cut = 0
     for name in os.listdir("/proc/self/fd"):
         with suppress(OSError):
@@ -40,7 +41,7 @@ def _cut(wanted: Callable[[socket.socket], bool]) -> int:
                 continue
             # SOCK_NONBLOCK only stops Python from applying its default timeout to the descriptor.
             kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
-            connection = socket.socket(type=kind, fileno=int(name))
+            connection = plain_socket(type=kind, fileno=int(name))
             try:
                 # A listener has no peer and fails here. Gloo aborts if that one is shut down.
                 connection.getpeername()

@@ -1,18 +1,20 @@
 """Ends process groups without hanging: inside destroy_process_group, at exit and on request."""
 
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from .._protocol.messages import Aborted, Teardown
+from .._system.pristine import thread, time
 from .._system.stopwatch import Stopwatch
-from .._system.threads import background
+from .._system.threads import unlisted
 from . import communicators, current, failures, sockets, watchdog
 from .current import CurrentRank, warn
 from .patches import graceful_shutdown
+
+# A destroy that the script did not ask for must not end its stores: a FileStore deletes its file.
+_kept_stores: list[Any] = []
 
 
 def destroy(group: Any, original: Callable[[], None]) -> None:
@@ -32,13 +34,13 @@ def destroy(group: Any, original: Callable[[], None]) -> None:
         _close(communicators.groups() if whole else [group], original)
         if error is not None:
             rank.pending.after_destroy(error, rank.stopping)
-    if threading.get_ident() == rank.main_thread:
+    if thread.get_ident() == rank.main_thread:
         rank.pending.deliver()
 
 
 @contextmanager
 def _destroying(rank: CurrentRank, whole: bool) -> Iterator[None]:
-    shields = threading.get_ident() == rank.main_thread and not rank.pending.shielded
+    shields = thread.get_ident() == rank.main_thread and not rank.pending.shielded
     if shields:
         rank.pending.shielded = True
     if whole:  # counting visits every group, which for each of many would take quadratic time
@@ -107,6 +109,7 @@ def at_exit(rank: CurrentRank, failing: bool) -> None:
     _drain(rank, failing)
     if failing or rank.stopping:
         sockets.cut_gloo()
+    _kept_stores.extend(communicators.stores())
     _destroy_all()
     if communicators.aborted and communicators.join_aborts(0):
         rank.send(Aborted())
@@ -124,9 +127,9 @@ def shutdown(seconds: float) -> None:
         if nccl and communicators.gpu_busy(seconds / 2):
             watchdog.abort(None)
         communicators.end_what_destroy_leaves(set(forgotten) - set(communicators.groups()))
-        closer = background("shutdown", _destroy_all)
-        closer.join(max(0, deadline - time.monotonic()) * 0.9)
+        closed = unlisted(_destroy_all)
+        closed.wait((deadline - time.monotonic()) * 0.9)
         sockets.cut_gloo()
-        closer.join(max(0, deadline - time.monotonic()))
-        if closer.is_alive() or not communicators.join_threads(deadline - time.monotonic()):
+        closed.wait(deadline - time.monotonic())
+        if not closed.is_set or not communicators.join_threads(deadline - time.monotonic()):
             warn(f"a communicator has not shut down after {seconds:g} s; going on without it")

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import time
 
 from .._protocol import frames
 from .._protocol.messages import (
@@ -16,22 +15,19 @@ from .._protocol.messages import (
     Stack,
     Watch,
 )
-from . import communicators, sockets
+from .._system.pristine import time
+from . import communicators, lingering, sockets
 from .current import CurrentRank, warn
 from .patches import signal_handlers
 
 TICK = 0.1
 _STORE_CUT_DELAY = 0.3
+_IDLE_TICKS = 3  # one look can fall between two threads that hand work to each other
 _ORPHAN_ABORT_AFTER = 1.0  # well inside the guardian's wait
 
 
 def main_stack(rank: CurrentRank) -> tuple[Frame, ...]:
-    found = []
-    frame = sys._current_frames().get(rank.main_thread)
-    while frame:
-        found.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return tuple(reversed(found))
+    return frames.stack_of(sys._current_frames().get(rank.main_thread))
 
 
 def progress(rank: CurrentRank, waiting: bool = False, busy: bool = False) -> Progress:
@@ -68,6 +64,7 @@ class Watchdog:
         self._abort_time: float | None = None
         self._abort_reported = False
         self._next_tick = 0.0
+        self._idle_ticks = 0
 
     def run(self) -> None:
         rank, connection = self._rank, self._rank.connection
@@ -120,6 +117,8 @@ class Watchdog:
             self._blocked_since = (self._blocked_since or now) if waiting else None
             busy = communicators.has_nccl(communicators.groups()) and communicators.gpu_busy(0.02)
             report = progress(rank, waiting, busy)
+            if rank.exiting and (awaited := self._look_at_exit()):
+                report = report._replace(where=f"exit, behind {awaited}")
             rank.send(report, wait=False)
             if self._abort_time is not None:
                 self._follow_abort(now - self._abort_time)
@@ -131,6 +130,18 @@ class Watchdog:
             due = rank.pending.is_due
             if rank.answered and (due or report.counts or sockets.store_ports):
                 signal_handlers.nudge(rank)
+
+    def _look_at_exit(self) -> str | None:
+        """End a wait for threads that only wait themselves. Else say what works."""
+        rank = self._rank
+        if not rank.pending.joins_threads:
+            return lingering.working_child()
+        working = lingering.working_thread()
+        self._idle_ticks = 0 if working else self._idle_ticks + 1
+        if self._idle_ticks >= _IDLE_TICKS:
+            rank.pending.on_idle_threads()
+            signal_handlers.nudge(rank)
+        return working
 
     def _follow_abort(self, elapsed: float) -> None:
         if not self._abort_reported and communicators.join_aborts(0):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from .._policy.outcome import Blame, Outcome, RankEnd
+from .._protocol import frames
 from .._system import signals
 from .._system.sweep import Leftover
 from . import stacks, wording
@@ -108,15 +109,26 @@ def _what_happened(group: list[RankEnd], outcome: Outcome, also: str) -> str:
         who += f" (pid {first.pid}{host})"
     if first.end == "hung":
         return f"{who} {also}hung in destroy_process_group"
+    kind = wording.printable(first.summary.partition(":")[0])
     if first.end == "raised":
-        return f"{who} {also}raised {wording.printable(first.summary.partition(':')[0])}"
+        return f"{who} {also}raised {kind}"
+    if first.traceback:
+        return f"{who} {also}ended with exit code {first.exit_code}, after {kind}"
     return f"{who} {also}ended with {first.summary}"
+
+
+def error_behind_exit(rank: RankEnd) -> str:
+    """Not the whole traceback: a script that handles an error has mostly printed that itself."""
+    own = frames.innermost_own(rank.stack)
+    return (stacks.render((own,)) + "\n" if own else "") + wording.printable(rank.summary, 300)
 
 
 def _failure(group: list[RankEnd], outcome: Outcome, also: str) -> str:
     first = group[0]
     lines = [_what_happened(group, outcome, also)]
-    if first.traceback:
+    if first.traceback and first.end == "exited":
+        lines.append(error_behind_exit(first))
+    elif first.traceback:
         lines.append(wording.clipped(first.traceback).rstrip("\n"))
     elif first.stack:
         lines.append(stacks.render(first.stack))

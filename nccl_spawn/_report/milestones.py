@@ -1,10 +1,9 @@
 """When each step of an attempt was first taken, for the JSON report."""
 
-import time
-
 from .._policy.actions import Action, Begin, Kill, Send, Tell
 from .._policy.state import State
 from .._protocol.messages import Abort
+from .._system.pristine import time
 from .._system.signals import STOPS
 
 _STEPS = "started stop_began signalled aborted killed ranks_gone swept checked"

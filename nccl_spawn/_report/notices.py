@@ -7,6 +7,8 @@ from .._policy.state import Occasion, State
 from . import stacks, wording
 from .console import Console
 
+_NAMED = 4
+
 
 def announce(action: Action, state: State, console: Console) -> None:
     match action:
@@ -36,6 +38,8 @@ def _waiting_for(notice: Notice, state: State) -> str:
     places = defaultdict(list)
     for rank, place in notice.places.items():
         places[f" at {wording.printable(place)}" if place else ""].append(rank)
-    who = ", ".join(wording.ranks(ranks) + place for place, ranks in places.items())
+    awaited = [wording.ranks(ranks) + place for place, ranks in places.items()]
+    awaited += [f"pid {pid} ({wording.printable(text, 80)})" for pid, text in notice.heirs[:_NAMED]]
+    who = ", ".join(awaited)
     how = "A second Ctrl-C kills" if state.interrupt else "Ctrl-C twice kills"
     return f"waiting up to {state.stop.grace:g} s for {who}. {how} at once."

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, suppress
 
@@ -13,10 +12,13 @@ from .._protocol import messages as m
 from .._protocol.step_counter import PENDING, StepCounter
 from .._report import deaths
 from .._system.guardian import Guardian
+from .._system.pristine import time
 from .._system.process import Process
 from .._system.relay import Relay
+from .._system.scratch import remove_scratch
 from .._system.titles import command_line
 from .gpu import GpuCheck
+from .heirs import Succession
 from .loop import Loop
 from .rank_process import RankProcess, Started, Surroundings
 
@@ -44,6 +46,8 @@ class Attempt:
             self._opened, self._tether = opened.pop_all(), tied.pop_all()
         self._around = Surroundings(loop, self.guardian.tree, self._counter.fd, tether, oom_kills)
         self.gpus = GpuCheck(self.guardian.tree)
+        self.succession = Succession(self.guardian.tree, spare_helpers=rules.watchdogs)
+        self._opened.callback(remove_scratch, self.guardian.marker)
 
     def _start_relay(self, relayed: Collection[int], opened: ExitStack) -> None:
         def read() -> Iterator[e.Event]:
@@ -79,6 +83,8 @@ class Attempt:
                 self.gpus.sample_soon(rank.process.pid for rank in live)
             case a.Send(index, signum):  # a stopped rank could not take it, nor be told anything
                 self.ranks[index].process.send(signum, signal.SIGCONT)
+            case a.PassDown(index, signum):
+                self._loop.post(self.succession.pass_down(self.ranks[index].process, signum))
             case a.Tell(index, message):
                 self.ranks[index].channel.send(message, wait=False)
             case a.Kill(index):

@@ -7,7 +7,6 @@ pids or give the host's, so a missing pid proves nothing, and none of its pids i
 import os
 import re
 import threading
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib.util import find_spec
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 from .._policy.outcome import Gpu
 from .._report import wording
+from .._system.pristine import time
 from .._system.sweep import Leftover
 from .._system.threads import background
 from .._system.tree import Tree

@@ -4,7 +4,7 @@ import os
 import re
 
 from .._protocol.messages import Frame
-from .._system.process import Process, read
+from .._system.process import Process
 from .._system.signals import DUMP
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -19,7 +19,8 @@ class DumpFile:
     def ask(self, process: Process) -> None:
         if self.fd >= 0:
             self._asked_at = os.fstat(self.fd).st_size
-            if _catches_dump(process):
+            # An interpreter that is exiting no longer catches it, and it would be fatal.
+            if process.catches(DUMP, if_unlisted=False):
                 process.send(DUMP)
 
     def answer(self) -> tuple[Frame, ...]:
@@ -35,12 +36,6 @@ class DumpFile:
 
     def _text(self, offset: int) -> str:
         return os.pread(self.fd, os.fstat(self.fd).st_size, offset).decode(errors="replace")
-
-
-def _catches_dump(process: Process) -> bool:
-    """An interpreter that is exiting no longer does, and the signal would kill it."""
-    caught = re.search(rb"SigCgt:\s*(\w+)", read(process.pid, "status"))
-    return bool(caught and int(caught[1], 16) >> (DUMP - 1) & 1)
 
 
 def _parse(text: str, thread: int | None) -> tuple[Frame, ...]:

@@ -4,7 +4,6 @@ A front end calls place(), launch() and finish() for each attempt. Whatever fail
 event too, so that the job is stopped in the usual way and never ends as a success.
 """
 
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,6 +20,7 @@ from .._report.console import Console
 from .._report.milestones import Milestones
 from .._system.descriptors import Spares
 from .._system.guardian import Guardian
+from .._system.pristine import time
 from .._system.process import Process
 from .._system.stopwatch import Stopwatch
 from .attempt import Attempt
@@ -141,6 +141,8 @@ class Job:
         for rank in ranks:
             if rank.needs_polling:
                 self._read(rank.poll)
+        if self._attempt:
+            self._read(self._attempt.succession.poll)
         self._handle(e.Tick())
         self._front.on_turn()
         if self.state.phase == "running":

@@ -1,7 +1,6 @@
 """One rank's process and descriptors. What it says and how it ends become events."""
 
 import os
-import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from .._protocol import messages as m
 from .._protocol.channel import Channel
 from .._report import deaths
 from .._system.descriptors import anonymous_file
+from .._system.pristine import time
 from .._system.process import Process
 from .._system.tree import Tree
 from .inspection import DumpFile

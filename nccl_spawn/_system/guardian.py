@@ -2,17 +2,16 @@
 
 import errno
 import os
-import select
 import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from .guardian_main import LONGEST_SWEEP, STARTED
 from .interpreter import bare_environment, entry_code
+from .pristine import select, time
 from .process import Process
 from .sweep import Swept, sweep
 from .tree import Marker, Tree

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from .lifeline import Lifeline
 from .process import Process
+from .scratch import remove_scratch
 from .sweep import CLEANER_WAIT, KILL_WAIT, TERM_WAIT, is_worker, resume, sweep, wait_until_gone
 from .tree import Marker, Tree
 
@@ -32,6 +33,7 @@ def main() -> None:
     for _ in range(_TRIES):
         with suppress(OSError, MemoryError):  # the whole machine may be short of something
             _end_job(tree, bool(watchdogs))
+            remove_scratch(marker)
             return
         time.sleep(1)
 

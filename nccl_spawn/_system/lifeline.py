@@ -1,10 +1,10 @@
 """Waits for input, or for the end of the process that one serves."""
 
 import os
-import select
 from contextlib import suppress
 
 from .descriptors import move_up
+from .pristine import select
 from .process import Process
 
 _LOOK_EVERY = 0.25  # where there is no pidfd

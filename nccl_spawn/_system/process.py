@@ -15,6 +15,7 @@ class Stat(NamedTuple):
     session: int
     born: int
     alive: bool
+    forked: bool  # and has not called exec since
 
 
 def read(pid: int, name: str) -> bytes:
@@ -33,7 +34,8 @@ def stat(pid: int) -> Stat | None:
     state = fields[0].decode()
     # A zombie that has other threads still holds its memory and devices.
     alive = state not in "ZX" or int(fields[17]) > 1
-    return Stat(state, int(fields[1]), int(fields[2]), int(fields[3]), int(fields[19]), alive)
+    parent, group, session = map(int, fields[1:4])
+    return Stat(state, parent, group, session, int(fields[19]), alive, bool(int(fields[6]) & 0x40))
 
 
 class Process(NamedTuple):
@@ -54,6 +56,18 @@ class Process(NamedTuple):
 
     def argv(self) -> list[str]:
         return os.fsdecode(read(self.pid, "cmdline")).rstrip("\0 ").split("\0")
+
+    def catches(self, signum: int, if_unlisted: bool = True) -> bool:
+        """Whether it has a handler. gVisor does not list them."""
+        return self._lists(b"SigCgt", signum, if_unlisted)
+
+    def ignores(self, signum: int) -> bool:
+        return self._lists(b"SigIgn", signum, False)
+
+    def _lists(self, name: bytes, signum: int, if_unlisted: bool) -> bool:
+        status = read(self.pid, "status")
+        mask = status.partition(b"\n" + name + b":")[2].partition(b"\n")[0]
+        return bool(int(mask, 16) >> (signum - 1) & 1 if mask else status and if_unlisted)
 
     def pidfd(self) -> int | None:
         """A descriptor that is readable once the process ends; None if gone or unsupported."""

@@ -4,7 +4,7 @@ The monotonic clock runs on through Ctrl-Z, `docker pause`, a scheduler's suspen
 virtual machine. Nothing announces those, but a wait that returns far too late gives them away.
 """
 
-import time
+from .pristine import time
 
 _LATE = 0.5  # a busy machine rarely keeps us waiting longer
 

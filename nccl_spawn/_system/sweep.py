@@ -2,11 +2,11 @@
 
 import os
 import signal
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from .pristine import time
 from .process import Process, Stat
 from .signals import END_LOADER
 from .stopwatch import Stopwatch
@@ -43,7 +43,7 @@ def is_worker(process: Process) -> bool:
     return not is_cleaner(process) and not Marker.guarded_by(process.argv())
 
 
-def describe(members: Members) -> tuple[Leftover, ...]:
+def describe(members: Iterable[Process]) -> tuple[Leftover, ...]:
     def command(process: Process) -> str:
         """One that is exiting has lost its arguments, so give its name, as `ps` does."""
         return " ".join(process.argv()) or f"[{process.name()}]"

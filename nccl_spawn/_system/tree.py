@@ -77,6 +77,13 @@ def _session(pid: int) -> int | None:
         return None
 
 
+def pids_by_session() -> dict[int, list[int]]:
+    found: dict[int, list[int]] = {}
+    for pid in _pids():
+        found.setdefault(_session(pid) or 0, []).append(pid)
+    return found
+
+
 class Tree:
     """The live processes of one job, and of the jobs started inside it."""
 
@@ -108,6 +115,11 @@ class Tree:
             if not fresh:
                 return found
             self._markers |= fresh
+
+    def marked(self, pids: Iterable[int]) -> dict[Process, Stat]:
+        """Those of these that are alive and carry the job's number."""
+        live = ((pid, now) for pid in pids if (now := stat(pid)) and now.alive)
+        return {Process(pid, now.born): now for pid, now in live if self._marked(pid)}
 
     def is_own_session(self, session: int) -> bool:
         """Whether a member's session was made by the job. No process can join one from outside."""

@@ -9,36 +9,44 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ..._system.signals import STOPS
-from ..pending import PendingException
+from ..current import CurrentRank
+from . import wake_up
 
 
-def finish_users_work(pending: PendingException) -> None:
+def finish_users_work(rank: CurrentRank, failed: bool) -> None:
     """Join threads and run exit handlers now, while the groups are still usable."""
-    steps = [threading._shutdown, atexit._run_exitfuncs]  # type: ignore[attr-defined]
+    join = threading._shutdown  # type: ignore[attr-defined]
+    steps = [join, atexit._run_exitfuncs]
     if util := sys.modules.get("multiprocessing.util"):
-        steps.append(util._exit_function)
+        # This multiprocessing ends its daemon children first, and a thread may be waiting for that.
+        early = rank.origin != "script" and sys.version_info < (3, 13) and not failed
+        steps.insert(0 if early else 2, util._exit_function)
+    pending, rank.exiting = rank.pending, True
     for step in steps:
         with suppress(KeyboardInterrupt, SystemExit):
             try:
-                pending.shielded = False
+                pending.shielded, pending.joins_threads = False, step is join
                 step()
             finally:
-                pending.shielded = True
+                pending.shielded, pending.joins_threads = True, False
+    rank.exiting = False
+    # A join that was cut short would start again at the real exit.
+    threading._shutdown = lambda: None  # type: ignore[attr-defined]
 
 
-def leave(code: int, at_once: bool) -> NoReturn:
-    """`code` is negative for a signal. `at_once` skips the rest of the interpreter's exit."""
+def leave(rank: CurrentRank, code: int, at_once: bool) -> NoReturn:
+    """`code` is negative for a signal. `at_once` skips the rest of the process's exit."""
     for signum in STOPS:
         signal.signal(signum, signal.SIG_DFL if signum == -code else signal.SIG_IGN)
-    signal.set_wakeup_fd(-1)
+    wake_up.uninstall()
     if code < 0:
-        _die_by_signal(-code, at_once)
+        _die_by_signal(-code, at_once, rank.origin == "fork")
     if at_once:
         os._exit(code)
     sys.exit(code if code >= 0 else 128 - code)
 
 
-def _die_by_signal(signum: int, at_once: bool) -> None:
+def _die_by_signal(signum: int, at_once: bool, forked: bool) -> None:
     """Give the exit status of a process that the signal killed, after a normal interpreter exit."""
     import resource
 
@@ -46,6 +54,8 @@ def _die_by_signal(signum: int, at_once: bool) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if at_once:
         signal.raise_signal(signum)
+    if forked:  # multiprocessing's last call, after whatever wraps the process has finished
+        vars(os)["_exit"] = lambda status: signal.raise_signal(signum)
     with suppress(ImportError, AttributeError):
         import ctypes
 

@@ -11,7 +11,7 @@ from . import debugger, destroy, loader_workers, store
 _PATCHES: dict[str, Callable[[Any], None]] = {
     communicators.C10D: destroy.install,
     "torch.distributed.rendezvous": store.install,
-    "torch.utils.data.dataloader": loader_workers.install,
+    loader_workers.MODULE: loader_workers.install,
     "pdb": debugger.install,
 }
 

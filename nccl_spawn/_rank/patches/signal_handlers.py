@@ -1,14 +1,17 @@
-"""Sets our signal handlers and wake-up descriptor, and keeps track of the user's handlers."""
+"""Sets our signal handlers in place of Python's defaults, and keeps track of the user's handlers.
+
+The script never sees ours. It is shown the default, and when it sets the default it gets ours back.
+"""
 
 import _signal  # type: ignore[import-not-found]
 import signal
-import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from ..._protocol.messages import Handlers, Taken
-from ..._system.signals import NUDGE, SHOW, STOPS
+from ..._system.pristine import time
+from ..._system.signals import DUMP, NUDGE, SHOW, STOPS
 from .. import current
 from ..current import CurrentRank
 
@@ -24,83 +27,88 @@ class _UsersHandler:
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
         if rank := current.rank:
+            rank.pending.handled_by_user = signum
             rank.send(Taken(signum, ours=False, at=time.monotonic()))
             rank.pending.deliver_if_aborted()
         self.handler(signum, frame)
 
 
 def install(rank: CurrentRank) -> None:
-    signal.set_wakeup_fd(rank.connection.fds.channel, warn_on_full_buffer=False)
     # signal.signal looks these up on each call, so this also covers `from signal import signal`.
-    _signal.signal, _signal.getsignal = _set_and_report, _get_unwrapped
-    _replaced[NUDGE] = _set_handler(NUDGE, _on_nudge)
-    if _get_handler(SHOW) == signal.SIG_DFL:
-        _replaced[SHOW] = _set_handler(SHOW, _do_nothing)  # the supervisor hears the wake-up
-        signal.siginterrupt(SHOW, False)
-    for signum in STOPS:
-        handler = _get_unwrapped(signum)
-        if handler in (signal.SIG_DFL, signal.default_int_handler):
-            _replaced[signum] = _set_handler(signum, on_stop_signal)
-        elif handler is on_stop_signal:  # inherited by a fork from another job's rank
-            pass
-        elif callable(handler):
+    _signal.signal, _signal.getsignal = _set_and_report, _get_shown
+    _stand_in(NUDGE, _get_handler(NUDGE))
+    for signum in (*STOPS, SHOW):
+        handler = _get_shown(signum)
+        if handler in (signal.SIG_DFL, _default(signum)):
+            _stand_in(signum, handler)
+        elif callable(handler) and signum in STOPS:
             _set_handler(signum, _UsersHandler(handler))
     _report_handlers(rank)
 
 
 def uninstall() -> None:
     """In a forked child, whose signals are not the rank's."""
-    signal.set_wakeup_fd(-1)
     for signum, handler in _replaced.items():
-        if _get_handler(signum) in (on_stop_signal, _on_nudge, _do_nothing):
+        if _get_handler(signum) is _OURS[signum]:
             _set_handler(signum, handler)
     _replaced.clear()
 
 
-def _get_unwrapped(signum: int) -> Any:
+def _default(signum: int) -> Any:
+    return signal.default_int_handler if signum == signal.SIGINT else _signal.SIG_DFL
+
+
+def _stand_in(signum: int, shown: Any) -> None:
+    _set_handler(signum, _OURS[signum])
+    _replaced[signum] = shown
+    if signum == SHOW:
+        signal.siginterrupt(SHOW, False)
+
+
+def _get_shown(signum: int) -> Any:
     handler = _get_handler(signum)
-    return handler.handler if isinstance(handler, _UsersHandler) else handler
+    if isinstance(handler, _UsersHandler):
+        return handler.handler
+    if signum == DUMP and handler == signal.SIG_IGN:  # see crash_dumps.py
+        return _signal.SIG_DFL
+    is_ours = signum in _OURS and handler is _OURS[signum]
+    return _replaced.get(signum, _default(signum)) if is_ours else handler
 
 
 def _set_and_report(signum: int, handler: Any) -> Any:
     """Tell the supervisor of the user's handlers now: when a stop comes, the GIL may be held."""
-    previous, rank = _get_unwrapped(signum), current.rank
-    if rank is None or signum not in STOPS:
+    previous, rank = _get_shown(signum), current.rank
+    is_default = handler == _default(signum)
+    if rank and signum == DUMP and is_default and previous == handler:
+        return previous  # Lightning, for one, saves every handler and sets it again
+    if rank and signum in _OURS and is_default and not (rank.ended and signum in STOPS):
+        _stand_in(signum, handler)
+        if signum in STOPS:
+            rank.pending.on_default_restored()
+    elif rank and signum in STOPS and callable(handler):
+        _set_handler(signum, _UsersHandler(handler))
+    else:
         _set_handler(signum, handler)
-        return previous
-    if handler is signal.default_int_handler and signum == signal.SIGINT:
-        handler = on_stop_signal
-    users = callable(handler) and handler is not on_stop_signal
-    _set_handler(signum, _UsersHandler(handler) if users else handler)
-    _report_handlers(rank)
+    if rank and signum in STOPS:
+        _report_handlers(rank)
     return previous
 
 
 def _report_handlers(rank: CurrentRank) -> None:
-    own = (each for each in STOPS if _get_handler(each) not in (on_stop_signal, signal.SIG_DFL))
+    own = (each for each in STOPS if _get_handler(each) not in (_on_stop_signal, signal.SIG_DFL))
     rank.send(Handlers(frozenset(map(int, own))))
 
 
-def on_stop_signal(signum: int, frame: FrameType | None) -> None:
+def _on_stop_signal(signum: int, frame: FrameType | None) -> None:
     rank = current.rank
-    chained = _get_handler(signum) is not on_stop_signal
-    # In a forked child, or called through someone else's handler, act as the one that we replaced
-    # would have. Chains skip SIG_DFL, and call the one that raises KeyboardInterrupt.
-    if rank is None or chained:
-        if signum == signal.SIGINT:
-            raise KeyboardInterrupt
-        if not chained:
-            _set_handler(signum, signal.SIG_DFL)
-            signal.raise_signal(signum)
-        return
-    if rank.debugging and signum == signal.SIGINT:
+    if signum == signal.SIGINT and (rank is None or rank.debugging):
         raise KeyboardInterrupt
+    if rank is None:  # in a child that has only just been forked
+        _set_handler(signum, _signal.SIG_DFL)
+        signal.raise_signal(signum)
+        return
     rank.pending.on_signal(signum, rank.cooperates)
     rank.pending.deliver(frame)
-
-
-# For a job started inside this rank: the signal is to take effect once that job is gone.
-on_stop_signal.acts_as_default = True  # type: ignore[attr-defined]
 
 
 def _on_nudge(signum: int, frame: FrameType | None) -> None:
@@ -110,7 +118,14 @@ def _on_nudge(signum: int, frame: FrameType | None) -> None:
 
 
 def _do_nothing(signum: int, frame: FrameType | None) -> None:
-    pass
+    """The supervisor hears the wake-up."""
+
+
+_OURS: dict[int, Callable[[int, FrameType | None], None]] = {
+    **dict.fromkeys(STOPS, _on_stop_signal),
+    NUDGE: _on_nudge,
+    SHOW: _do_nothing,
+}
 
 
 def nudge(rank: CurrentRank) -> None:

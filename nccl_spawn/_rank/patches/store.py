@@ -7,12 +7,12 @@ group has its own key prefix. The first has none, so peers that we did not launc
 
 import os
 import socket
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import wraps
 from typing import Any
 
+from ..._system.pristine import time
 from .. import communicators, current, sockets
 from ..current import CurrentRank
 

@@ -1,0 +1,238 @@
+"""Each scenario under torch's launcher and ours. They agree, or differ by a gain of the docs."""
+
+import sys
+from signal import SIGINT, SIGTERM
+
+import pytest
+
+from harness import CLI, STOPPING, TORCHRUN, WORKLOADS, free_port, needs, told
+
+PEERS = {"cli": "torchrun", "start": "mp"}
+SAVED = ["saved after 1 signal"]
+# Scenario: what rank 0 tells under torch's launcher, and under ours where that is a gain.
+AFTER_A_FAILURE = {
+    "handles_only_over_the_default": (SAVED,),
+    "calls_the_previous_handler": (["flushed"],),
+    "dies_by_the_default_after_its_clean_up": ([],),
+    "handles_in_an_event_loop": (["saved"],),
+    "swallows_in_its_loop": ([],),
+    "swallows_in_a_helper": ([],),
+    "swallows_late_in_a_step": ([],),
+    "swallows_in_a_rare_branch": ([],),
+    "executes_the_trainer": (SAVED,),
+    "handles_in_c": (SAVED,),
+    "takes_it_with_sigwait": (SAVED,),
+    "mocks_the_primitives": (["[]"],),
+    "has_idle_threads": ([],),
+    "spawns_its_own_ranks": ([],),
+    # SIGTERM raises, so clean-up runs.
+    "restores_every_handler": ([], ["finally"]),
+    "saves_in_except": ([], ["saved"]),
+    "saves_after_the_block": ([], ["saved"]),
+    "saves_at_the_top_of_its_loop": ([], ["saved"]),
+    "waits_for_a_daemon_that_saves": ([], ["saved"]),
+}
+
+
+@pytest.fixture(params=list(PEERS))
+def entry(request):
+    return request.param
+
+
+@pytest.fixture
+def side_by_side(launch):
+    def start(entry, workload, **options):
+        return [launch(each, workload, **options) for each in (entry, PEERS[entry])]
+
+    return start
+
+
+@pytest.mark.parametrize("scenario", AFTER_A_FAILURE)
+def test_after_a_peers_failure(side_by_side, entry, scenario):
+    ours, theirs = side_by_side(entry, f"habits.{scenario}")
+    assert ours.wait_for("ready", 1).end(STOPPING) == theirs.end() == 1, ours
+    expected = AFTER_A_FAILURE[scenario]
+    assert (told(theirs), told(ours)) == (expected[0], expected[-1]), ours
+    assert ours.report["cause"]["rank"] == 1
+    assert "killed" not in ours.err
+    assert ("went back to its work at habits.py:" in ours.err) == scenario.startswith("swallows")
+
+
+@pytest.mark.parametrize("scenario", ["runs_the_trainer", "runs_the_trainer_in_a_shell"])
+def test_a_script_that_only_runs_the_trainer(side_by_side, scenario):
+    ours, theirs = side_by_side("cli", f"habits.{scenario}")
+    assert ours.wait_for("ready", 1).end(STOPPING) == theirs.end() == 1, ours
+    assert told(ours) == told(theirs) == SAVED, ours
+
+
+@pytest.mark.parametrize(
+    "scenario", ["looks_at_the_process", "joins_all_threads", "reads_its_listed_environment"]
+)
+def test_a_good_job_tells_the_same(side_by_side, entry, scenario):
+    ours, theirs = side_by_side(entry, f"habits.{scenario}")
+    assert ours.end() == theirs.end() == 0, ours
+    assert told(ours, 1) == told(theirs, 1) != []
+    assert ours.err == ""
+
+
+def test_preloaded_ranks_list_their_variables_too(launch):
+    job = launch("cli", "habits.reads_its_listed_environment", flags=["--preload=json"])
+    assert job.end() == 0, job
+    assert told(job, 1) == ["['GLOO_SOCKET_IFNAME=lo', 'RANK=1']"]
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_daemon_children_end_before_or_after_threads_as_under_torch(side_by_side, method):
+    jobs = side_by_side("start", "habits.watches_a_daemon_child", options={"start_method": method})
+    assert [job.end() for job in jobs] == [0, 0]
+    assert told(jobs[0]) == told(jobs[1]) != []
+
+
+WRAPPERS = {
+    "sequence": "{}; echo went on",
+    "nested": "sh -c '{}; true'; echo went on",
+    "background": "{} & wait",
+    "exit trap": "trap : EXIT; {} & wait",
+    "idle trap": "trap : TERM INT; {}",
+    "forwarding trap": "trap 'kill $p; wait $p; exit' TERM INT; {} & p=$!; wait",
+}
+
+
+@pytest.mark.parametrize("signum", [SIGTERM, SIGINT])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_trainer_behind_a_shell_gets_the_signal_once_and_the_grace(spawn, wrapper, signum):
+    text = WRAPPERS[wrapper].format(f"{sys.executable} {WORKLOADS}/main.py habits.trainer")
+    shell = "bash" if "trap" in wrapper else "sh"
+    ours, theirs = (
+        spawn([*launcher, f"--master-port={free_port()}", "--no-python", shell, "-c", text])
+        for launcher in (CLI, TORCHRUN)
+    )
+    for job in (ours, theirs):
+        job.wait_for("ready", 1).signal(signum)
+    assert ours.end(STOPPING) == 128 + signum
+    theirs.end()
+    assert (told(ours), ours.out) == (SAVED, theirs.out), ours
+    assert told(theirs)[0].startswith("saved")  # its signal may come twice
+    assert "left behind" not in ours.err
+
+
+def test_so_does_one_whose_shell_dies_first_of_a_signal_to_every_pid(spawn):
+    text = f"{sys.executable} {WORKLOADS}/main.py habits.trainer; true"
+    job = spawn([*CLI, "--no-python", "sh", "-c", text]).wait_for("ready", 1)
+    job.send(SIGTERM, [each for each in job.matching("; true") if each.pid != job.pid])
+    assert job.end(STOPPING) == 143
+    assert told(job) == SAVED
+    assert "waiting up to 30 s for pid " in job.err
+
+
+@pytest.mark.parametrize("shell", [[], ["sh", "-c", '"$@"; true', "sh"]])
+def test_loader_workers_of_any_command_live_until_its_save(spawn, shell):
+    trainer = [sys.executable, WORKLOADS / "main.py", "loaders.plain"]
+    job = spawn([*CLI, "--no-python", *shell, *trainer]).wait_for("ready", 1)
+    job.signal(SIGTERM)
+    assert (job.end(STOPPING), told(job)) == (143, ["saved 190"]), job
+
+
+@pytest.mark.parametrize(
+    ("loader", "workers"),
+    [
+        *(("plain", method) for method in ("fork", "spawn", "forkserver")),
+        ("threads", ""),
+        pytest.param("monai", "", marks=pytest.mark.clients),
+        pytest.param("torchdata", "fork", marks=pytest.mark.clients),
+        pytest.param("torchdata", "spawn", marks=pytest.mark.clients),
+    ],
+)
+def test_loaders_load_and_their_workers_live_until_the_save(launch, entry, loader, workers):
+    if loader in ("monai", "torchdata"):
+        needs(loader)
+    job = launch(entry, f"loaders.{loader}", 1, env={"JOB_WORKERS": workers}).wait_for("ready", 1)
+    servers = job.matching("multiprocessing.forkserver")[:1]  # the server does die of it
+    job.send(SIGTERM, [each for each in job.pythons() if each not in servers])
+    assert (job.end(STOPPING), told(job)) == (143, ["saved 190"]), job
+
+
+def test_the_error_behind_an_exit_is_the_cause(side_by_side, entry):
+    ours, theirs = side_by_side(entry, "habits.exits_after_an_error")
+    assert (ours.end(), theirs.end()) == (3 if entry == "cli" else 1, 1)
+    last = ours.err if entry == "cli" else ours.events("error")[0]["text"] + "\n"
+    assert last.endswith("""rank == 0 or {}["the key"]\nKeyError: 'the key'\n"""), ours
+    assert ours.err.count("Traceback") == 1
+    rank = ours.report["ranks"][1]
+    assert (rank["end"], rank["traceback"][-20:]) == ("exited", "KeyError: 'the key'\n")
+    if entry == "start":
+        facts = [job.events("error")[0] for job in (ours, theirs)]
+        assert len({(each["kind"], each["exit_code"]) for each in facts}) == 1
+        assert facts[0]["text"].startswith(facts[1]["text"])
+
+
+def test_a_hook_that_prints_the_traceback_does_not_double_it(side_by_side):
+    ours, theirs = side_by_side("cli", "habits.prints_in_its_hook")
+    assert ours.end() == theirs.end() == 1
+    assert told(ours) == told(theirs) == ["main.py"]
+    assert ours.err.count("Traceback") == 1
+    assert ours.err.endswith("KeyError: 'the key'\n")
+
+
+@pytest.mark.parametrize("launcher", ["nccl_spawn.start", "mp.start_processes"])
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_forked_rank_leaves_through_multiprocessing(python, launcher, method):
+    job = python(f"""
+        import events, multiprocessing, nccl_spawn, sys, tempfile
+        import torch.distributed as dist, torch.multiprocessing as mp
+        run = multiprocessing.process.BaseProcess.run
+        def wrapped(self):
+            try:
+                run(self)
+            finally:
+                events.emit("wrapper")
+        multiprocessing.process.BaseProcess.run = wrapped
+        def work(rank, path):
+            dist.init_process_group("gloo", store=dist.FileStore(path, 2), rank=rank, world_size=2)
+            dist.barrier()
+        if __name__ == "__main__":
+            with tempfile.NamedTemporaryFile() as file:  # fails if the ranks have deleted it
+                {launcher}(work, (file.name,), 2, start_method="{method}")
+    """)
+    assert job.end() == 0, job
+    assert len(job.events("wrapper")) == 2
+
+
+@pytest.mark.parametrize(
+    ("starts", "named"),
+    [
+        ("threading.Thread", "thread 'saver' at events.py:"),
+        ("multiprocessing.get_context('fork').Process", "child 'saver' (pid "),
+    ],
+)
+def test_the_notice_names_the_thread_or_child_that_works(cli, starts, named):
+    job = cli(f"""
+        import events, multiprocessing, threading
+        {starts}(target=events.gate, name="saver").start()
+        events.emit("ready")
+        events.idle()
+    """).wait_for("ready")
+    job.signal(SIGTERM)
+    job.wait_for_output(f"at exit, behind {named}").release()
+    assert job.end(STOPPING) == 143
+    assert "killed" not in job.err
+
+
+def test_ctrl_c_in_asyncio_run_cancels_the_task_and_is_a_plain_stop(spawn, write):
+    script = write("""
+        import asyncio, events, habits
+        async def main():
+            try:
+                events.emit("ready")
+                await asyncio.sleep(events.LIFE)
+            except BaseException as error:
+                habits.tell(type(error).__name__)
+                raise
+        asyncio.run(main())
+    """)
+    ours, theirs = (spawn([*each, "--standalone", script]) for each in (CLI, TORCHRUN))
+    for job in (ours, theirs):
+        job.wait_for("ready", 1).signal(SIGINT)
+        job.end(STOPPING)
+    assert told(ours) == told(theirs) == ["CancelledError"]
+    assert ours.err == "nccl_spawn: stopped by SIGINT\n"

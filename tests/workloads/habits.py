@@ -1,0 +1,356 @@
+"""What other people's scripts do. Each runs the same under torch's launchers and ours.
+
+`tell` records what is compared. In the `peer_fails` scenarios rank 1 fails once rank 0 is ready, so
+that every launcher sends rank 0 a SIGTERM.
+"""
+
+import asyncio
+import ctypes
+import multiprocessing
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import wraps
+from signal import SIG_DFL, SIGHUP, SIGINT, SIGQUIT, SIGTERM
+from unittest import mock
+
+import events
+from events import emit, idle
+
+SAVE = 5  # longer than a rank with no handler is given
+WORK = 100  # rounds of 0.1 s. A rank that goes through them all was not stopped
+
+
+def tell(what):
+    emit("told", what=str(what))
+
+
+def peer_fails(scenario):
+    @wraps(scenario)
+    def run(rank):
+        if rank == 0:
+            return scenario()
+        events.wait_for("ready")
+        raise ValueError("the cause")
+
+    return run
+
+
+def save_when_told(stop):
+    emit("ready")
+    events.wait(lambda: stop)
+    time.sleep(SAVE)
+    tell(f"saved after {len(stop)} signal")
+
+
+# Handlers
+
+
+def looks_at_the_process(rank):
+    tell([signal.getsignal(each) for each in sorted(signal.valid_signals())])
+    tell([signal.signal(each, signal.SIG_IGN) for each in (SIGINT, SIGTERM, SIGHUP, SIGQUIT)])
+    tell(signal.set_wakeup_fd(-1))
+    tell(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+    tell([len(threading.enumerate()), sys.gettrace(), sys.excepthook is sys.__excepthook__])
+    tell([name for name in os.environ if name.startswith(("SPT", "NCCL_SPAWN_ROOM"))])
+
+
+@peer_fails
+def handles_only_over_the_default():
+    stop = []
+    if signal.getsignal(SIGTERM) == SIG_DFL:
+        signal.signal(SIGTERM, lambda *_: stop.append(1))
+    save_when_told(stop)
+
+
+def work():
+    emit("ready")
+    for _ in range(WORK):
+        time.sleep(0.1)
+    tell("final model")
+
+
+@peer_fails
+def calls_the_previous_handler():
+    def flush(signum, frame):
+        tell("flushed")
+        if callable(previous):
+            return previous(signum, frame)
+        signal.signal(signum, SIG_DFL)
+        signal.raise_signal(signum)
+        tell("outlived its signal")
+
+    previous = signal.signal(SIGTERM, flush)
+    work()
+
+
+@peer_fails
+def dies_by_the_default_after_its_clean_up():
+    with suppress(SystemExit):
+        work()
+    signal.signal(SIGTERM, SIG_DFL)
+    os.kill(os.getpid(), SIGTERM)
+    time.sleep(1)
+    tell("outlived its signal")
+
+
+@peer_fails
+def restores_every_handler():
+    for each in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        if (handler := signal.getsignal(each)) is not None:
+            signal.signal(each, handler)
+    try:
+        work()
+    finally:
+        tell("finally")
+
+
+@peer_fails
+def handles_in_an_event_loop():
+    async def main():
+        asyncio.get_running_loop().add_signal_handler(SIGTERM, (stop := asyncio.Event()).set)
+        emit("ready")
+        await asyncio.wait_for(stop.wait(), events.LIFE)
+        tell("saved")
+
+    asyncio.run(main())
+
+
+# Swallowed signals
+
+
+@peer_fails
+def swallows_in_its_loop():
+    for step in range(WORK):
+        try:
+            step or emit("ready")
+            time.sleep(0.1)
+        except BaseException:
+            continue
+    tell("final model")
+
+
+@peer_fails
+def swallows_in_a_helper():
+    def guarded(step):
+        with suppress(BaseException):
+            step or emit("ready")
+            time.sleep(0.1)
+
+    for step in range(WORK):
+        guarded(step)
+    tell("final model")
+
+
+@peer_fails
+def swallows_late_in_a_step():
+    for step in range(2):
+        try:
+            step and tell("began another step")
+            emit("ready")
+            idle()
+        except BaseException as error:
+            events.kept = error
+
+
+@peer_fails
+def swallows_in_a_rare_branch():
+    for step in range(WORK):
+        time.sleep(0.1)
+        if step == 0:
+            with suppress(BaseException):
+                emit("ready")
+                idle()
+    tell("final model")
+
+
+def save():
+    for _ in range(SAVE * 10):
+        time.sleep(0.1)
+    tell("saved")
+
+
+@peer_fails
+def saves_in_except():
+    for _ in range(2):
+        try:
+            work()
+        except BaseException:
+            save()
+            raise
+
+
+@peer_fails
+def saves_after_the_block():
+    for _ in range(2):
+        try:
+            work()
+        except BaseException:
+            break
+    for _ in range(SAVE * 10):
+        time.sleep(0.1)
+    tell("saved")
+
+
+@peer_fails
+def saves_at_the_top_of_its_loop():
+    stop = False
+    for _ in range(3):
+        if stop:
+            return save()
+        try:
+            work()
+        except BaseException:
+            stop = True
+
+
+# Another process, or native code, has the handler
+
+
+def trainer(rank=0):
+    stop = []
+    for each in (SIGTERM, SIGINT):
+        signal.signal(each, lambda *_: stop.append(1))
+    save_when_told(stop)
+
+
+TRAINER = [sys.executable, "-c", "import habits; habits.trainer()"]
+
+
+@peer_fails
+def executes_the_trainer():
+    os.execv(sys.executable, TRAINER)
+
+
+@peer_fails
+def runs_the_trainer():
+    subprocess.run(TRAINER)
+    tell("went on")
+
+
+@peer_fails
+def runs_the_trainer_in_a_shell():
+    os.system(f"{sys.executable} -c 'import habits; habits.trainer()'; true")
+
+
+def waits_to_be_stopped(rank):
+    work()
+
+
+@peer_fails
+def spawns_its_own_ranks():
+    import torch.multiprocessing as mp
+
+    mp.start_processes(waits_to_be_stopped, start_method="fork")
+
+
+@peer_fails
+def handles_in_c():
+    stop = []
+    handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(stop.append)
+    ctypes.CDLL(None).signal(SIGTERM, handler)
+    save_when_told(stop)
+
+
+@peer_fails
+def takes_it_with_sigwait():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTERM])
+    emit("ready")
+    save_when_told([signal.sigtimedwait([SIGTERM], events.LIFE)])
+
+
+# Threads and primitives
+
+
+def joins_all_threads(rank):
+    threading.Thread(target=time.sleep, args=(0.1,)).start()
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            thread.join(10)
+            tell(thread.is_alive())
+
+
+@peer_fails
+def mocks_the_primitives():
+    names = "time.sleep time.monotonic select.poll socket.socket threading.Thread threading.Lock"
+    pause, broken = time.sleep, mock.Mock(side_effect=AssertionError)
+    for name in names.split():
+        mock.patch(name, broken).start()
+    signal.signal(SIGTERM, lambda *_: stop.append(1))
+    stop = []
+    with mock.patch("time.monotonic", lambda: 0):
+        emit("ready")
+    for _ in range(10 * events.LIFE):
+        stop or pause(0.1)
+    pause(1)
+    with mock.patch("time.monotonic", lambda: 0):
+        tell(broken.mock_calls)
+
+
+@peer_fails
+def has_idle_threads():
+    lock = threading.Lock()
+    lock.acquire()
+
+    def takes_the_lock():
+        lock.acquire(timeout=events.LIFE)
+
+    def gets(source):
+        source.get(timeout=events.LIFE)
+
+    threading.Thread(target=takes_the_lock).start()
+    for source in (queue.Queue(), queue.SimpleQueue(), multiprocessing.Queue()):
+        threading.Thread(target=gets, args=(source,)).start()
+    events.pool = ThreadPoolExecutor(1)
+    events.pool.submit(threading.Event().wait, events.LIFE)
+    work()
+
+
+@peer_fails
+def waits_for_a_daemon_that_saves():
+    done = threading.Event()
+    threading.Thread(target=done.wait, args=(events.LIFE,)).start()
+    try:
+        work()
+    finally:
+        threading.Thread(target=lambda: (save(), done.set()), daemon=True).start()
+
+
+def watches_a_daemon_child(rank):
+    child = multiprocessing.get_context("fork").Process(target=idle, daemon=True)
+    child.start()
+    threading.Thread(target=lambda: (child.join(10), tell(child.is_alive()))).start()
+
+
+# Errors
+
+
+def exits_after_an_error(rank):
+    try:
+        rank == 0 or {}["the key"]
+    except KeyError:
+        traceback.print_exc()
+        sys.exit(3)
+
+
+def prints_in_its_hook(rank):
+    def hook(kind, error, frames):
+        tell(os.path.basename(frames.tb_frame.f_code.co_filename))
+        traceback.print_exception(kind, error, frames)
+        previous(kind, error, frames)
+
+    previous, sys.excepthook = sys.excepthook, hook
+    rank == 0 or {}["the key"]
+
+
+def reads_its_listed_environment(rank):
+    with open("/proc/self/environ") as file:
+        listed = file.read().split("\0")
+    tell([each for each in listed if each.startswith(("RANK=", "GLOO_SOCKET"))])
