@@ -1,4 +1,7 @@
-"""Launch multi-process PyTorch jobs that stop when told to and leave nothing behind."""
+"""Launch multi-process PyTorch jobs that stop when told to and leave nothing behind.
+
+PYTEST_DONT_REWRITE: a rank that runs pytest has imported us already, and pytest would warn of it.
+"""
 
 # Every rank and guardian imports this file, so it imports nothing until a name is used.
 TYPE_CHECKING = False

@@ -23,7 +23,7 @@ PROBE = """
 """
 # docs/command-line.md gives the reason for each.
 DIFFERENT = {
-    *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_SIGNALS_TO_HANDLE"),
+    *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE"),
     *("JOB_EVENTS", "JOB_PORT", "NCCL_SIM_DIR"),  # the harness's own
 }
 CHOSEN = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}
@@ -48,7 +48,7 @@ def test_ranks_see_what_they_see_under_torchrun(spawn, write, tmp_path, form):
         assert job.end() == 0, job
         text = (job.folder / "rank1.json").read_text().replace(str(job.folder), "CWD")
         seen.append(facts := json.loads(text))
-        for name in CHOSEN if form != "fixed" else ():
+        for name in ["TORCHELASTIC_ERROR_FILE", *(CHOSEN if form != "fixed" else ())]:
             facts["env"][name] = bool(facts["env"][name])
         for name in DIFFERENT:
             facts["env"].pop(name, None)
@@ -122,6 +122,10 @@ def test_every_flag_of_torchrun_works_or_is_refused_by_name(monkeypatch):
                 "--local-ranks-filter a": "--local-ranks-filter must be",
                 "--log-dir /proc/logs": "cannot write logs to /proc/logs",
                 "--report /proc/report.json": "cannot write the report",
+                "--start-method thread": "can only be spawn or fork or forkserver",
+                "--logs_specs mine": "--logs-specs can only be default",
+                "--signals-to-handle SIGKILL": "--signals-to-handle takes",
+                "--virtual-local-rank --nproc-per-node 2": "needs 2 devices",
                 "--numa-binding node": "--numa-binding is not supported",
                 "--preload no_such_module": "No module named 'no_such_module'",
             }.items()

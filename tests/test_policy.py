@@ -124,7 +124,7 @@ def test_frozen_time_counts_towards_neither_the_grace_nor_the_timeout():
 def test_a_flood_of_requests_for_stacks_delays_no_stop():
     silent = [says(0, rank, m.Ready(1)) for rank in (0, 1)]
     flood = [(t / 100, e.Signalled(SIGURG)) for t in range(1000)]
-    story = Story([*silent, *flood, (1, e.Signalled(SIGTERM))])
+    story = Story([*silent, *flood, (1, e.Signalled(SIGTERM)), says(1.05, 1, m.Heard(SIGTERM))])
     assert story.times(a.Send(1, SIGTERM)) == [1]
     assert story.times(ABORT) == [2]
     assert story.times(a.Kill(1))[0] <= 5.5

@@ -70,6 +70,7 @@ def test_a_stack_that_was_only_asked_for_is_not_the_place_of_death(end):
 def test_the_stack_from_just_before_our_kill_is():
     stack = m.Stack((m.Frame("train.py", 3, "stuck"),), {})
     events = [says(0, 0, m.Ready(1)), (0, e.Signalled(SIGTERM)), *obeys(1, 1, SIGTERM)]
+    events.append(says(0.05, 0, m.Heard(SIGTERM)))
     story = Story([*events, says(4.1, 0, stack), exits(4.5, 0, -SIGKILL)])
     assert story.outcome.ranks[0][2:3] + story.outcome.ranks[0].stack == ("killed", *stack.frames)
 

@@ -4,7 +4,7 @@ from signal import SIGINT, SIGKILL
 
 import pytest
 
-from harness import STOPPING
+from harness import STOPPING, told
 
 
 def test_ranks_share_one_import_but_not_their_random_state_and_exit_normally(cli, write):
@@ -29,6 +29,27 @@ def test_ranks_share_one_import_but_not_their_random_state_and_exit_normally(cli
     assert len({draw for event in job.events("drew") for draw in event["draws"]}) == 12
     assert job.ranks("atexit")[-2:] == [1, 1]
     assert (job.folder / "data1").read_text() == "kept"
+
+
+def test_a_restart_imports_again_only_after_a_preloaded_file_has_changed(cli, write):
+    text = "import events; events.emit('imported'); VALUE = '{}'"
+    write(text.format("old"), "heavy.py")
+    job = cli(
+        """
+        import events, habits, heavy, os
+        habits.tell(heavy.VALUE)
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+            events.emit("ready")
+            events.gate()
+        assert heavy.VALUE != "old"
+        """,
+        *("--preload=heavy", "--max-restarts=2", "--nproc-per-node=1"),
+    ).wait_for("ready", 1)
+    write(text.format("edited"), "heavy.py")
+    job.release()
+    assert (job.end(), told(job)) == (0, ["old", "old", "edited"]), job
+    assert len(job.events("imported")) == 2
+    assert "heavy.py has changed; preloading again" in job.err
 
 
 @pytest.mark.parametrize("signum", [SIGINT, SIGKILL])

@@ -1,7 +1,6 @@
 """Who gets which signal, how often, and what is raised."""
 
 import signal
-import sys
 from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGSTOP, SIGTERM, SIGUSR1, SIGUSR2
 
 import psutil
@@ -180,16 +179,20 @@ def test_the_guardian_is_replaced_when_it_and_its_shell_are_killed(launch):
     assert job.end(STOPPING) == 137
 
 
-@both
-def test_titles_show_the_role_and_keep_the_command_line(launch, entry):
-    job = launch(entry, "plain.waits").wait_for("ready")
+@pytest.mark.parametrize(
+    ("entry", "method"), [("cli", None), ("start", "spawn"), ("start", "fork")]
+)
+def test_titles_show_the_role_and_the_script_and_spare_the_variables(launch, entry, method):
+    job = launch(entry, "plain.waits", options={"start_method": method}).wait_for("ready")
     for rank in (0, 1):
         process = psutil.Process(job.rank_pid(rank))
         title = " ".join(process.cmdline())
-        assert title.startswith(f"nccl_spawn rank {rank}: {sys.executable} ")
-        assert "main.py plain.waits" in title
+        assert title.startswith(f"nccl_spawn rank {rank}: ")
+        assert "main.py" in title
         assert process.name().startswith("python")
     assert len(job.matching("nccl_spawn supervisor: ")) == (entry == "cli")
+    for process in job.matching("main.py"):
+        assert process.environ()["JOB_EVENTS"] == str(job.events_path)
 
 
 def test_as_pid_1_it_reaps_orphans_and_obeys_sigterm(spawn, write):

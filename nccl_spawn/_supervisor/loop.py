@@ -8,14 +8,27 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from .._policy.events import Event
+from .._system.pristine import select, thread
 
 Reader = Callable[[], Iterable[Event]]
 
 
+def _selector() -> selectors.BaseSelector:
+    """Not epoll: a forked child of the caller would share its registrations."""
+    if threading.get_ident() != thread.get_ident():  # our thread will be a greenlet, and must yield
+        kind: type[selectors.BaseSelector]
+        kind = getattr(selectors, "PollSelector", selectors.SelectSelector)  # eventlet has none
+        return kind()
+
+    class Unpatched(selectors.PollSelector):  # gevent's poll is tied to the thread that made it
+        _selector_cls = select.poll
+
+    return Unpatched()
+
+
 class Loop:
     def __init__(self) -> None:
-        # Not epoll: a forked child of the caller would share its registrations.
-        self._selector = selectors.PollSelector()
+        self._selector = _selector()
         self._inbox: deque[Event] = deque()
         self._woken = self.wake_fd = -1
         self._wake_lock = threading.RLock()

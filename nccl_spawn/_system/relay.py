@@ -44,4 +44,5 @@ class Relay:
         with self._socket:
             self._process.send(signal.SIGKILL)
             with suppress(ChildProcessError):
-                os.waitpid(self._process.pid, 0)
+                # Not waitpid: gevent's works only on the main thread.
+                os.waitid(os.P_PID, self._process.pid, os.WEXITED)

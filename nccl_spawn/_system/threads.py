@@ -14,9 +14,11 @@ def _refuse_signals() -> None:
 
 def background(role: str, work: Callable[[], object]) -> threading.Thread:
     """Start a daemon thread, on the supervisor's side."""
+    starter = thread.get_ident()
 
     def run() -> None:
-        _refuse_signals()
+        if thread.get_ident() != starter:  # under gevent it is a greenlet of the caller's thread
+            _refuse_signals()
         work()
 
     started = threading.Thread(target=run, name=f"nccl_spawn {role}", daemon=True)
