@@ -52,14 +52,23 @@ def test_gevent_in_a_script(both, end):
 def test_gevent_in_the_caller_too(python, launcher, method, threads):
     needs("gevent")
     call = f"""
+    def dies(rank):
+        os._exit(7)
     if __name__ == "__main__":
         import nccl_spawn, torch.multiprocessing as mp
         {launcher}(work, nprocs=2, start_method="{method}")
         assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        # With a SIGCHLD handler gevent reaps every child, and multiprocessing loses their statuses.
+        caught = int(open("/proc/self/status").read().split("SigCgt:")[1].split()[0], 16)
+        assert "{method}" == "fork" or not caught >> (signal.SIGCHLD - 1) & 1
+        try:
+            {launcher}(dies, start_method="{method}")
+        except mp.ProcessExitedException as error:
+            habits.tell(error.exit_code)
     """
     script = GEVENT.replace("patch_all()", f"patch_all(thread={threads})") + call
     job = python(script, env={"JOB_END": "finish"})
-    assert (job.end(), told(job)) == (0, ["0", "0"]), job
+    assert (job.end(), told(job)) == (0, ["0", "0", "7"]), job
     assert "Traceback" not in job.err
 
 

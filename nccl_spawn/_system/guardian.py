@@ -4,14 +4,13 @@ import errno
 import os
 import signal
 import socket
-import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 
 from .guardian_main import LONGEST_SWEEP, STARTED
 from .interpreter import bare_environment, entry_code
-from .pristine import select, time
+from .pristine import copy, select, time
 from .process import Process
 from .sweep import Swept, sweep
 from .tree import Marker, Tree
@@ -25,6 +24,9 @@ for try in 1 2 3 4 5 6 7 8; do "$JOB_P" -S -c "$JOB_C" "$@" <&3; [ $? -gt 128 ] 
 _MOST_STARTS = 100
 _MOST_FAILED_STARTS = 3  # in a row. One proves nothing: it may have been killed as it started
 _START_WAIT = 30.0
+# gevent's would make it reap every child of the caller from then on, and lose their statuses.
+_subprocess = copy("subprocess")
+vars(_subprocess)["os"] = copy("os")
 
 
 class Guardian:
@@ -45,11 +47,11 @@ class Guardian:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                shell = subprocess.Popen(
+                shell = _subprocess.Popen(
                     ["/bin/sh", "-c", _SHELL, "sh", self.marker.argument(), *map(str, facts)],
                     env={**bare_environment(), **program},
                     stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
+                    stdout=_subprocess.DEVNULL,
                     stderr=theirs.fileno(),
                     start_new_session=True,
                 )

@@ -1,4 +1,4 @@
-"""Our own copies of the built-in modules that libraries patch.
+"""Our own copies of the standard modules that libraries patch.
 
 gevent, eventlet, freezegun and mocks replace functions of `time`, `select` and `_thread`, perhaps
 before we are imported. A second instance of each module has the real ones, and nobody patches it.
@@ -7,14 +7,14 @@ before we are imported. A second instance of each module has the real ones, and 
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["select", "thread", "time"]
+__all__ = ["copy", "select", "thread", "time"]
 
 
-def _copy(name: str) -> ModuleType:
+def copy(name: str) -> ModuleType:
     spec = __import__(name).__spec__
     assert spec is not None and spec.loader is not None
-    module = spec.loader.create_module(spec)
-    assert module is not None
+    module = spec.loader.create_module(spec) or ModuleType(name)
+    module.__spec__ = spec
     spec.loader.exec_module(module)
     return module
 
@@ -24,4 +24,4 @@ if TYPE_CHECKING:
     import select
     import time
 else:
-    select, thread, time = map(_copy, ("select", "_thread", "time"))
+    select, thread, time = map(copy, ("select", "_thread", "time"))

@@ -1,6 +1,7 @@
 """Starts and dismisses the process in relay_main.py."""
 
 import os
+import posix
 import signal
 import socket
 import sys
@@ -23,7 +24,7 @@ class Relay:
         actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
         with theirs:
             try:
-                pid = os.posix_spawn(
+                pid = posix.posix_spawn(  # not os's, which gevent replaces: see guardian.py
                     python, argv, bare_environment(), file_actions=actions, setsigmask=TAKEN
                 )
             except BaseException:
