@@ -14,6 +14,7 @@ AFTER_A_FAILURE = {
     "handles_only_over_the_default": (SAVED,),
     "calls_the_previous_handler": (["flushed"],),
     "dies_by_the_default_after_its_clean_up": ([],),
+    "resets_its_handler_and_saves": (SAVED,),
     "handles_in_an_event_loop": (["saved"],),
     "swallows_in_its_loop": ([],),
     "swallows_in_a_helper": ([],),
@@ -24,12 +25,17 @@ AFTER_A_FAILURE = {
     "takes_it_with_sigwait": (SAVED,),
     "mocks_the_primitives": (["[]"],),
     "has_idle_threads": ([],),
+    "leaves_its_save_to_a_timer": (["saved"],),
+    "leaves_its_save_to_an_event_loop": (["saved"],),
     "spawns_its_own_ranks": ([],),
     # SIGTERM raises, so clean-up runs.
     "restores_every_handler": ([], ["finally"]),
     "saves_in_except": ([], ["saved"]),
     "saves_after_the_block": ([], ["saved"]),
     "saves_at_the_top_of_its_loop": ([], ["saved"]),
+    "saves_after_running_out_its_epochs": ([], ["saved"]),
+    "saves_behind_a_flag_inside_its_try": ([], ["saved"]),
+    "saves_after_a_comprehension": ([], ["saved"]),
     "waits_for_a_daemon_that_saves": ([], ["saved"]),
 }
 
@@ -58,7 +64,9 @@ def test_after_a_peers_failure(side_by_side, entry, scenario):
     assert ("went back to its work at habits.py:" in ours.err) == scenario.startswith("swallows")
 
 
-@pytest.mark.parametrize("scenario", ["runs_the_trainer", "runs_the_trainer_in_a_shell"])
+@pytest.mark.parametrize(
+    "scenario", ["runs_the_trainer", "runs_the_trainer_in_a_shell", "joins_a_forked_trainer"]
+)
 def test_a_script_that_only_runs_the_trainer(side_by_side, scenario):
     ours, theirs = side_by_side("cli", f"habits.{scenario}")
     assert ours.wait_for("ready", 1).end(STOPPING) == theirs.end() == 1, ours
@@ -73,6 +81,25 @@ def test_a_good_job_tells_the_same(side_by_side, entry, scenario):
     assert ours.end() == theirs.end() == 0, ours
     assert told(ours, 1) == told(theirs, 1) != []
     assert ours.err == ""
+
+
+@pytest.mark.parametrize("end", ["raise", "exit"])
+def test_exit_handlers_see_the_same_last_error(side_by_side, entry, end):
+    jobs = side_by_side(entry, "habits.looks_at_its_error_at_exit", nprocs=1, env={"JOB_END": end})
+    assert all(job.end() for job in jobs)
+    assert told(jobs[0]) == told(jobs[1]) != []
+
+
+def test_the_ranks_of_a_nested_spawn_get_the_signal_once(launch, entry):
+    job = launch(entry, "habits.spawns_trainers_with_handlers").wait_for("ready", 1)
+    assert (job.end(STOPPING), told(job)) == (1, SAVED), job
+
+
+def test_a_thread_that_only_polls_does_not_hold_up_a_handled_stop(launch, entry):
+    job = launch(entry, "habits.has_a_thread_that_polls").wait_for("ready")
+    job.signal(SIGTERM)
+    assert job.end(STOPPING) == 143
+    assert "killed" not in job.err
 
 
 def test_preloaded_ranks_list_their_variables_too(launch):
@@ -94,6 +121,7 @@ WRAPPERS = {
     "background": "{} & wait",
     "exit trap": "trap : EXIT; {} & wait",
     "idle trap": "trap : TERM INT; {}",
+    "waiting trap": "trap : TERM INT; {} & wait; wait",
     "forwarding trap": "trap 'kill $p; wait $p; exit' TERM INT; {} & p=$!; wait",
 }
 

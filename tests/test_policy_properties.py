@@ -86,7 +86,8 @@ def test_any_job_ends_in_time_and_is_forced_no_earlier_than_allowed(
 
 
 def is_listening(state, rank):
-    return rank.taken or rank.cooperates or rank.ended or state.stop.signum in rank.handlers
+    handles = state.stop.signum in rank.handlers | rank.handled
+    return rank.taken or rank.cooperates or rank.ended or handles
 
 
 def since_when(state):

@@ -58,6 +58,13 @@ def test_a_signal_that_python_never_saw_went_to_a_native_handler(events, killed_
     assert story.times(a.Kill(0)) == [pytest.approx(killed_at, abs=0.5)]  # stacks come first
 
 
+def test_a_handler_that_has_run_keeps_the_grace_after_the_default_is_restored():
+    handled = [m.Heard(SIGTERM), m.Taken(SIGTERM, False), m.Handlers(frozenset())]
+    events = [says(0, 0, m.Ready(1)), says(0, 0, m.Handlers(frozenset([SIGTERM]))), STOP]
+    story = Story([*events, *(says(0.2, 0, each) for each in handled)], nprocs=1)
+    assert story.times(a.Tell(0, m.Abort())) == [27]
+
+
 def test_a_signal_that_was_made_a_stop_is_sent_once_and_has_the_whole_grace():
     story = Story([(0, e.Signalled(SIGUSR1))], nprocs=1, extra_stops=frozenset([SIGUSR1]))
     assert story.of_kind(a.Send) == [a.Send(0, SIGUSR1)]

@@ -21,7 +21,7 @@ from .._report.console import Console
 from .._supervisor.job import Job
 from .._supervisor.loop import Loop
 from .._supervisor.rank_process import RankProcess, Started
-from .._system import signals
+from .._system import own_end, signals
 from .._system.errors import LeakError
 from .._system.pristine import time
 from .._system.process import Process, read
@@ -136,7 +136,7 @@ class FunctionJob:
 
     def _join_at_exit(self, daemon: bool) -> None:
         new_error = getattr(sys, "last_value", None) is not self._stale_error
-        crashed = new_error and not hasattr(sys, "ps1")
+        crashed = own_end.failed or (new_error and not hasattr(sys, "ps1"))
         if daemon or crashed or isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt):
             self._loop.post(Halt("caller"))
         with suppress(KeyboardInterrupt):

@@ -74,7 +74,7 @@ def _stranded_deadline(state: State, rank: RankState) -> float:
 def _handles(rank: RankState, signum: int) -> bool:
     """A signal that we sent and never heard arrive went to native code: a handler, or sigwait."""
     unheard = rank.ready and rank.audible and signum in rank.expected
-    return unheard or signum in rank.handlers or signum not in STOPS
+    return unheard or signum in rank.handlers | rank.handled or signum not in STOPS
 
 
 def _times(state: State, rank: RankState, since: float, stranded: set[str]) -> tuple[float, float]:

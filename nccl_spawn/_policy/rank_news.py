@@ -69,10 +69,12 @@ def _record_signals(rank: RankState, message: object, stopping: bool, now: float
         case m.Heard(signum) | m.Taken(signum, True) if signum in STOPS or signum in PASSED:
             heard = tuple({**dict(rank.heard), signum: now}.items())
             return rank._replace(heard=heard, taken=rank.taken or isinstance(message, m.Taken))
-        case m.Taken(_, False, when) if not stopping:
-            return rank._replace(handled_at=when)
-        case m.Taken(_, False, when):
-            return rank._replace(reached_at=rank.reached_at or when)
+        case m.Taken(signum, False, when) if not stopping:
+            return rank._replace(handled=rank.handled | {signum}, handled_at=when)
+        case m.Taken(signum, False, when):
+            return rank._replace(
+                handled=rank.handled | {signum}, reached_at=rank.reached_at or when
+            )
         case m.Raised(when):
             return rank._replace(
                 taken=True, reached_at=(rank.reached_at or when) if stopping else None

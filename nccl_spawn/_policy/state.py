@@ -67,6 +67,7 @@ class RankState(NamedTuple):
     signalled: bool = False
     passed_down: Literal["no", "in its life", "after its end"] = "no"
     taken: bool = False
+    handled: frozenset[int] = frozenset()  # by handlers of its own, which it may since have removed
     handled_at: float | None = None  # monotonic: its own handler last ran, before any stop
     reached_at: float | None = None  # monotonic: the stop reached the user's code
 

@@ -10,6 +10,7 @@ from typing import NoReturn, TypeVar
 
 from .._protocol import frames
 from .._protocol.messages import Ended, Failure, Holding, RankFds, Ready, Spec
+from .._system import own_end
 from .._system.pristine import thread, time
 from .._system.signals import PASSED, STOPS
 from .._system.threads import unlisted
@@ -32,6 +33,9 @@ from .watchdog import Watchdog
 
 T = TypeVar("T")
 _HELD_BEFORE_CUT = 1.0
+# What Python sets in `sys` after an uncaught exception.
+_LAST_ERROR = ["last_type", "last_value", "last_traceback"]
+_LAST_ERROR += ["last_exc"] * (sys.version_info >= (3, 12))
 
 
 def begin(spec: Spec, fds: RankFds, origin: Origin) -> CurrentRank:
@@ -64,6 +68,7 @@ def _after_fork() -> None:
     rank, current.rank = current.rank, None
     if rank is None:
         return
+    own_end.failed = False
     wake_up.uninstall()
     signal_handlers.uninstall()
     loop_watch.uninstall()
@@ -124,7 +129,7 @@ def _report(
         rank.send(Ended())
         return 0
     # From here on, a job that this rank started and never joined is to be stopped.
-    sys.last_value = RuntimeError("the rank failed")
+    own_end.failed = True
     # As asyncio's handler does, the user's may have answered Ctrl-C with Python's own exception.
     passed_on = (
         isinstance(error, KeyboardInterrupt) and rank.pending.handled_by_user == signal.SIGINT
@@ -140,6 +145,9 @@ def _report(
         failure = failures.describe(error)
         rank.send(Ended(failure._replace(exit_code=-signal.SIGINT, traceback=""), stopped))
         return -signal.SIGINT
+    if rank.origin == "script" and not isinstance(error, SystemExit):
+        facts = type(error), error, error.__traceback__, error
+        vars(sys).update(zip(_LAST_ERROR, facts, strict=False))
     failure = failures.describe(error)._replace(pickled=pickle and pickle(error))
     failure = failure._replace(at=rank.pending.first_seen(error) or failure.at)
     delivered = rank.send(Ended(failure)) and not rank.connection.is_abandoned()
@@ -157,6 +165,8 @@ def _report(
 def _leave(rank: CurrentRank, code: int) -> NoReturn:
     rank.pending.on_end(failed=code != 0)
     exit_path.finish_users_work(rank, failed=code != 0)
+    for name in _LAST_ERROR:  # they hold frames, and so groups and open files
+        vars(sys).pop(name, None)
     _close_and_exit(rank, code)
 
 

@@ -4,6 +4,7 @@ import re
 import sys
 import threading
 from types import FrameType
+from typing import NamedTuple
 
 from .._protocol import frames
 from .._system import process
@@ -15,19 +16,32 @@ _LISTENING_MODULES = {"selectors", "socket", "multiprocessing.connection"}
 _WAITING_LINE = r"\.(acquire|get)\(|^\s*with [\w.]+:"
 
 
-def working_thread() -> str | None:
-    """Name one. A daemon thread counts too, since the others may be waiting for its result."""
-    tops = sys._current_frames()
+class Threads(NamedTuple):
+    working: str | None = None  # names one
+    wake_within: float = 0  # seconds, by when each short timed wait has run out
+
+
+def look_at_threads(longest_timer: float | None) -> Threads:
+    """A daemon thread counts too, since the others may be waiting for its result.
+
+    With no `longest_timer` the signal was a fatal one, so under torch no thread would have run on.
+    Else a shorter timer, or a daemon's input, may be what a save is waiting for.
+    """
+    tops, timers = sys._current_frames(), [0.0]
     # Not enumerate(), whose lock may be a library's.
     threads = list(threading._active.values())  # type: ignore[attr-defined]
     for thread in sorted(threads, key=lambda each: each.daemon):
         top = tops.get(thread.ident)
         if thread is threading.main_thread() or (thread.daemon and top is None):
             continue
-        if top is None or not _only_waits(thread, top):
+        if top is None or not _only_waits(thread, top, may_listen=longest_timer is None):
             place = frames.where(frames.stack_of(top))
-            return f"thread {thread.name!r}" + f" at {place}" * bool(place)
-    return None
+            return Threads(f"thread {thread.name!r}" + f" at {place}" * bool(place))
+        if longest_timer and not thread.daemon and _module(top) in _WAITING_MODULES:
+            timeout = top.f_locals.get("timeout")
+            if isinstance(timeout, int | float) and timeout <= longest_timer:
+                timers.append(timeout)
+    return Threads(None, max(timers))
 
 
 def working_child() -> str | None:
@@ -39,13 +53,13 @@ def working_child() -> str | None:
     return None
 
 
-def _only_waits(thread: threading.Thread, top: FrameType) -> bool:
+def _only_waits(thread: threading.Thread, top: FrameType, may_listen: bool) -> bool:
     import linecache
 
     frame: FrameType | None = top
     while frame and _module(frame) in _LISTENING_MODULES:  # as under multiprocessing's queues
         frame = frame.f_back
-    if frame is not top and thread.daemon:
+    if frame is not top and thread.daemon and may_listen:
         return True
     if frame and _module(frame) in _WAITING_MODULES and frame.f_code.co_name in _WAITS:
         return True

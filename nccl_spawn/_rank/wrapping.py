@@ -3,20 +3,22 @@
 import os
 import sys
 from contextlib import suppress
+from signal import SIGTERM
 from types import FrameType
 
 from .._system.process import Process
 
 
 def let_children_stop(signum: int, are_signalled: bool) -> None:
-    """Call before raising. `are_signalled`: the supervisor passes the signal on to programs."""
+    """Call before raising. `are_signalled`: the supervisor signals those with a handler."""
     frame: FrameType | None = sys._getframe()
     while frame:
         call = frame.f_globals.get("__name__"), frame.f_code.co_name
         if call == ("torch.multiprocessing.spawn", "join"):
             for child in frame.f_locals["self"].processes:
-                if child.exitcode is None:
-                    Process.of(child.pid).send(signum)
+                process = Process.of(child.pid)
+                if child.exitcode is None and not (are_signalled and process.catches(SIGTERM)):
+                    process.send(signum)
         elif call in (("subprocess", "run"), ("subprocess", "call")) and are_signalled:
             # These two answer an exception with SIGKILL, which would cut the child's save short.
             child = frame.f_locals.get("process") or frame.f_locals.get("p")

@@ -9,15 +9,16 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from signal import SIGBUS, SIGCONT, SIGINT, SIGQUIT, SIGSEGV, SIGTERM
+from signal import SIGBUS, SIGCONT, SIGILL, SIGINT, SIGQUIT, SIGSEGV, SIGTERM
 
 from .._policy.events import Heirs
 from .._system.pristine import time
-from .._system.process import Process, Stat
+from .._system.process import Process, Stat, read
 from .._system.sweep import describe, is_worker
 from .._system.tree import Tree, pids_by_session
 
 _SHELLS = {"sh", "ash", "bash", "busybox", "dash", "ksh", "mksh", "zsh"}
+_LONGEST_SCRIPT = 1 << 20
 _FRESH = 0.05  # all ranks are signalled at once, and share one look at /proc
 
 
@@ -51,8 +52,8 @@ class Family:
     def _is_wanted(self, python: Process, branch: list[Process]) -> bool:
         """Below a Python that may yet save, only a program with a handler has a use for it."""
         child = branch[0]
-        is_loader = all(map(child.catches, (SIGTERM, SIGBUS, SIGSEGV)))  # torch's handlers
-        if self._is_helper(child) and (is_loader or python.catches(SIGTERM)):
+        is_plain = python.catches(SIGTERM) and not child.catches(SIGTERM)  # all catch SIGINT
+        if self._is_helper(child) and (is_plain or _is_loader(child)):
             return False
         same_group = self._members[child].group == self._members[python].group
         return same_group and any(each.catches(self._signum) for each in branch)
@@ -62,13 +63,29 @@ class Family:
         if not parent.catches(self._signum):
             return False
         if _program(parent) in _SHELLS:  # a trap waits for a foreground child. `&` ignores SIGQUIT
-            return child.ignores(SIGQUIT)
+            return child.ignores(SIGQUIT) and _mentions_kill(parent)
         return self._signum not in (SIGINT, SIGQUIT)  # most wrappers leave these to the terminal
 
     def _is_helper(self, process: Process) -> bool:
         """A fork of a Python, or a child that multiprocessing has started."""
         is_fork = self._members[process].forked and _program(process).startswith("python")
         return is_fork or "from multiprocessing" in " ".join(process.argv())
+
+
+def _is_loader(process: Process) -> bool:
+    """By torch's handlers. faulthandler has those too, and SIGILL, so then only the name tells."""
+    has_handlers = all(map(process.catches, (SIGTERM, SIGBUS, SIGSEGV)))
+    return has_handlers and (not process.catches(SIGILL) or process.name() == "pt_data_worker")
+
+
+def _mentions_kill(shell: Process) -> bool:
+    """A shell's traps cannot be read, but its script can. With no `kill` it forwards nothing."""
+    texts = [read(shell.pid, "cmdline")]
+    for fd in (255, 10):  # where bash and dash keep it open
+        if os.path.isfile(script := f"/proc/{shell.pid}/fd/{fd}"):
+            with suppress(OSError), open(script, "rb") as file:
+                texts.append(file.read(_LONGEST_SCRIPT))
+    return any(b"kill" in text for text in texts)
 
 
 def _program(process: Process) -> str:

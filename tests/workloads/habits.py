@@ -5,6 +5,7 @@ that every launcher sends rank 0 a SIGTERM.
 """
 
 import asyncio
+import atexit
 import ctypes
 import multiprocessing
 import os
@@ -113,6 +114,13 @@ def restores_every_handler():
 
 
 @peer_fails
+def resets_its_handler_and_saves():
+    stop = []
+    signal.signal(SIGTERM, lambda *_: (stop.append(1), signal.signal(SIGTERM, SIG_DFL)))
+    save_when_told(stop)
+
+
+@peer_fails
 def handles_in_an_event_loop():
     async def main():
         asyncio.get_running_loop().add_signal_handler(SIGTERM, (stop := asyncio.Event()).set)
@@ -211,6 +219,43 @@ def saves_at_the_top_of_its_loop():
             stop = True
 
 
+@peer_fails
+def saves_after_running_out_its_epochs():
+    stop = False
+    for _ in range(5):
+        for _ in range(2):
+            if stop:
+                break
+            try:
+                work()
+            except SystemExit:
+                stop = True
+    tell("saved")
+
+
+@peer_fails
+def saves_behind_a_flag_inside_its_try():
+    stop = False
+    for _ in range(3):
+        try:
+            if stop:
+                save()
+                break
+            work()
+        except SystemExit:
+            stop = True
+
+
+@peer_fails
+def saves_after_a_comprehension():
+    def fit():
+        with suppress(SystemExit):
+            work()
+
+    [fit() for _ in range(1)]
+    tell("saved")
+
+
 # Another process, or native code, has the handler
 
 
@@ -238,6 +283,20 @@ def runs_the_trainer():
 @peer_fails
 def runs_the_trainer_in_a_shell():
     os.system(f"{sys.executable} -c 'import habits; habits.trainer()'; true")
+
+
+@peer_fails
+def joins_a_forked_trainer():
+    signal.signal(SIGTERM, lambda *_: None)
+    (child := multiprocessing.get_context("fork").Process(target=trainer)).start()
+    child.join()
+
+
+@peer_fails
+def spawns_trainers_with_handlers():
+    import torch.multiprocessing as mp
+
+    mp.start_processes(trainer, start_method="fork")
 
 
 def waits_to_be_stopped(rank):
@@ -323,6 +382,41 @@ def waits_for_a_daemon_that_saves():
         threading.Thread(target=lambda: (save(), done.set()), daemon=True).start()
 
 
+def returns_on_sigterm():
+    stop = []
+    signal.signal(SIGTERM, lambda *_: stop.append(1))
+    emit("ready")
+    events.wait(lambda: stop)
+
+
+@peer_fails
+def leaves_its_save_to_a_timer():
+    returns_on_sigterm()
+    threading.Timer(2, tell, ["saved"]).start()
+
+
+@peer_fails
+def leaves_its_save_to_an_event_loop():
+    def upload():
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(2), loop).result(events.LIFE)
+        tell("saved")
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    returns_on_sigterm()
+    threading.Thread(target=upload).start()
+
+
+def has_a_thread_that_polls(rank):
+    def poll():
+        for _ in range(events.LIFE):
+            threading.Event().wait(1)
+
+    threading.Thread(target=poll).start()
+    threading.Thread(target=threading.Event().wait, args=(events.LIFE,)).start()
+    returns_on_sigterm()
+
+
 def watches_a_daemon_child(rank):
     child = multiprocessing.get_context("fork").Process(target=idle, daemon=True)
     child.start()
@@ -348,6 +442,14 @@ def prints_in_its_hook(rank):
 
     previous, sys.excepthook = sys.excepthook, hook
     rank == 0 or {}["the key"]
+
+
+def looks_at_its_error_at_exit(rank):
+    names = "last_type", "last_value"
+    atexit.register(lambda: tell([repr(getattr(sys, name, None)) for name in names]))
+    if os.environ["JOB_END"] == "exit":
+        sys.exit(3)
+    raise ValueError("the cause")
 
 
 def reads_its_listed_environment(rank):
