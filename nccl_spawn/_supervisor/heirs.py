@@ -13,7 +13,7 @@ from signal import SIGBUS, SIGCONT, SIGILL, SIGINT, SIGQUIT, SIGSEGV, SIGTERM
 
 from .._policy.events import Heirs
 from .._system.pristine import time
-from .._system.process import Process, Stat, read
+from .._system.process import Process, Stat, read, stat
 from .._system.sweep import describe, is_worker
 from .._system.tree import Tree, pids_by_session
 
@@ -102,7 +102,7 @@ class Succession:
         self._signalled: set[Process] = set()
         self._heirs: list[Process] = []
         self._sessions: dict[int, list[int]] = {}
-        self._looked_at = float("-inf")
+        self._fresh_until = float("-inf")
 
     def pass_down(self, rank: Process, signum: int) -> Heirs:
         members = self._session_of(rank)
@@ -127,7 +127,9 @@ class Succession:
             return {}
         except PermissionError:
             pass
-        if time.monotonic() > self._looked_at + _FRESH or not rank.stat():
-            self._sessions, self._looked_at = pids_by_session(), time.monotonic()
+        # A rank that has been reaped may have started something since the last look.
+        if (began := time.monotonic()) > self._fresh_until or not stat(rank.pid):
+            self._sessions, now = pids_by_session(), time.monotonic()
+            self._fresh_until = now + max(_FRESH, 10 * (now - began))
         found = self._tree.marked(self._sessions.get(rank.pid, ()))
         return {process: now for process, now in found.items() if is_worker(process)}
