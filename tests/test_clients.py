@@ -12,9 +12,9 @@ each_library = pytest.mark.parametrize("library", ["lightning", "accelerate", "t
 
 @pytest.fixture
 def train(launch):
-    def start(library, steps):
+    def start(library, steps, **env):
         needs(library)
-        env = {"JOB_STEPS": str(steps), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+        env |= {"JOB_STEPS": str(steps), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
         return launch("cli", f"clients.{library}", env=env).wait_for("ready")
 
     return start
@@ -40,7 +40,7 @@ def test_it_stops_and_leaves_nothing(train, library, signum):
 def test_lightnings_own_checkpoint_on_sigterm_completes(train):
     import torch
 
-    job = train("lightning", 10**6)
+    job = train("lightning", 10**6, JOB_AWAITS_SIGTERM="1")
     job.signal(SIGTERM)
     assert job.end(STOPPING) == 143, job
     assert torch.load(job.folder / "on_exception.ckpt", weights_only=False)["global_step"] >= 2

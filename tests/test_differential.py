@@ -144,7 +144,18 @@ def test_a_trainer_behind_a_shell_gets_the_signal_once_and_the_grace(spawn, wrap
     assert "left behind" not in ours.err
 
 
-def test_so_does_one_whose_shell_dies_first_of_a_signal_to_every_pid(spawn):
+def test_a_fork_that_still_has_our_handlers_is_not_taken_for_a_trainer(cli):
+    job = cli("""
+        import ctypes, events
+        if ctypes.PyDLL(None).fork() == 0:  # as any fork is, until Python's hooks have run
+            events.block_in_native_code()
+        events.idle()
+    """).wait_for("ready")
+    job.signal(SIGTERM)
+    assert job.end(STOPPING) == 143
+
+
+def test_a_trainer_saves_if_its_shell_dies_first_of_a_signal_to_every_pid(spawn):
     text = f"{sys.executable} {WORKLOADS}/main.py habits.trainer; true"
     job = spawn([*CLI, "--no-python", "sh", "-c", text]).wait_for("ready", 1)
     job.send(SIGTERM, [each for each in job.matching("; true") if each.pid != job.pid])

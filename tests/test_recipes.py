@@ -36,8 +36,7 @@ def test_a_stopped_job_goes_on_from_its_last_step(spawn, write, tmp_path, headin
         job.until(lambda job=job: len(steps(job)) > 6, "some steps")
         job.signal(SIGTERM)
         assert job.end(STOPPING) == 143, job
-        # Lightning may save before it has counted the step.
-        assert last + (heading != "Lightning") <= min(steps(job)) <= last + 1, job
+        assert min(steps(job)) == last + 1, job
         last = max(steps(job))
 
 

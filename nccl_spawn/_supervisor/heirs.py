@@ -14,6 +14,7 @@ from signal import SIGBUS, SIGCONT, SIGILL, SIGINT, SIGQUIT, SIGSEGV, SIGTERM
 from .._policy.events import Heirs
 from .._system.pristine import time
 from .._system.process import Process, Stat, read, stat
+from .._system.signals import NUDGE
 from .._system.sweep import describe, is_worker
 from .._system.tree import Tree, pids_by_session
 
@@ -132,4 +133,10 @@ class Succession:
             self._sessions, now = pids_by_session(), time.monotonic()
             self._fresh_until = now + max(_FRESH, 10 * (now - began))
         found = self._tree.marked(self._sessions.get(rank.pid, ()))
-        return {process: now for process, now in found.items() if is_worker(process)}
+        return {
+            process: now
+            for process, now in found.items()
+            # A rank's fork has our handlers for a moment, and drops a signal that comes then.
+            if is_worker(process)
+            and (process == rank or not (now.forked and process.catches(NUDGE, if_unlisted=False)))
+        }

@@ -5,7 +5,7 @@ import os
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from events import emit
+from events import emit, wait
 
 STEPS = int(os.environ["JOB_STEPS"])
 
@@ -25,6 +25,9 @@ def lightning(rank):
         def training_step(self, batch):
             if self.global_step == 2:
                 emit("ready")
+                # Lightning deadlocks, under any launcher, if its ranks see it in different steps.
+                if "JOB_AWAITS_SIGTERM" in os.environ:
+                    wait(lambda: self.trainer.received_sigterm)
             return torch.nn.functional.mse_loss(self.layer(batch[0]), batch[1])
 
         def configure_optimizers(self):

@@ -48,7 +48,8 @@ def install(rank: CurrentRank) -> None:
 
 def uninstall() -> None:
     """In a forked child, whose signals are not the rank's."""
-    for signum, handler in _replaced.items():
+    # NUDGE goes last: the supervisor knows by it that the others are no longer ours.
+    for signum, handler in sorted(_replaced.items(), key=lambda pair: pair[0] == NUDGE):
         if _get_handler(signum) is _OURS[signum]:
             _set_handler(signum, handler)
     _replaced.clear()
