@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from signal import SIGKILL, SIGTERM
 
 import pytest
@@ -105,7 +106,10 @@ def test_it_works_without_pidfds_or_memfds(launch, write, entry, signum):
     site = write("import os\ndel os.pidfd_open, os.memfd_create", "old/sitecustomize.py")
     job = launch(entry, "plain.has_children", env={"PYTHONPATH": str(site.parent)})
     job.wait_for("ready")
-    held = [os.readlink(f"/proc/{job.pid}/fd/{fd}") for fd in os.listdir(f"/proc/{job.pid}/fd")]
+    held = []
+    for fd in os.listdir(f"/proc/{job.pid}/fd"):
+        with suppress(FileNotFoundError):  # it has closed that one since
+            held.append(os.readlink(f"/proc/{job.pid}/fd/{fd}"))
     assert not [target for target in held if "[pidfd]" in target or "memfd:" in target]
     job.signal(signum)
     assert job.end(STOPPING) == 128 + signum
