@@ -1,6 +1,7 @@
 """Workloads on a real process group: Gloo, or what JOB_BACKEND names."""
 
 import atexit
+import gc
 import os
 import random
 import signal
@@ -75,6 +76,7 @@ def waits(rank):
 
 
 def trains(rank):
+    gc.collect()  # after torch's import one is nearly due, and would fall into a stop by chance
     with group():
         for step, _ in enumerate(batches()):
             dist.all_reduce(torch.ones(100_000))
