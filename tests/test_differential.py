@@ -37,6 +37,7 @@ AFTER_A_FAILURE = {
     "saves_behind_a_flag_inside_its_try": ([], ["saved"]),
     "saves_after_a_comprehension": ([], ["saved"]),
     "waits_for_a_daemon_that_saves": ([], ["saved"]),
+    "saves_through_a_child_with_no_handler": ([], ["saved"]),
 }
 
 
@@ -65,12 +66,18 @@ def test_after_a_peers_failure(side_by_side, entry, scenario):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["runs_the_trainer", "runs_the_trainer_in_a_shell", "joins_a_forked_trainer"]
+    ("scenario", "expected"),
+    [
+        ("runs_the_trainer", SAVED),
+        ("runs_the_trainer_in_a_shell", SAVED),
+        ("joins_a_forked_trainer", SAVED),
+        ("waits_for_a_child_with_no_handler", []),
+    ],
 )
-def test_a_script_that_only_runs_the_trainer(side_by_side, scenario):
+def test_a_script_that_only_runs_the_trainer(side_by_side, scenario, expected):
     ours, theirs = side_by_side("cli", f"habits.{scenario}")
     assert ours.wait_for("ready", 1).end(STOPPING) == theirs.end() == 1, ours
-    assert told(ours) == told(theirs) == SAVED, ours
+    assert told(ours) == told(theirs) == expected, ours
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,7 @@ _SWITCH = ""
 # By heading: the name, a short form, the value's name or _SWITCH, and the help.
 _FLAGS = {
     "what most jobs need": [
-        (
-            "nproc-per-node",
-            "",
-            "N",
-            "ranks on this node: N, auto, cpu, gpu or xpu (default 1)",
-        ),
+        ("nproc-per-node", "", "N", "ranks on this node: N, auto, cpu, gpu or xpu (default 1)"),
         ("module", "-m", _SWITCH, "run SCRIPT as a module, like python -m"),
         ("no-python", "", _SWITCH, "run SCRIPT as any other command"),
         *(

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from .._protocol.messages import Stack
 from .._protocol.records import record
-from .._system.sweep import Leftover
+from .family import Relative
 from .outcome import Outcome
 from .state import NodeView, Occasion, State, Stop
 
@@ -24,10 +24,16 @@ class Send(NamedTuple):
 
 
 @record
-class PassDown(NamedTuple):
-    """Signal the trainers below a rank that have not had it from us."""
+class Survey(NamedTuple):
+    """Look at the processes in a rank's session."""
 
     rank: int
+    awaited: frozenset[int] = frozenset()  # if any, it is only about these children
+
+
+@record
+class PassDown(NamedTuple):
+    to: Relative
     signum: int
 
 
@@ -77,7 +83,7 @@ class Notice(NamedTuple):
 
     places: Mapping[int, str]  # by rank
     nodes: tuple[int, ...] = ()
-    heirs: tuple[Leftover, ...] = ()
+    heirs: tuple[Relative, ...] = ()
 
 
 @record
@@ -101,7 +107,8 @@ class Finish(NamedTuple):
 
 
 Action = (
-    (Begin | Send | PassDown | Tell | Kill | Dump | ReadDump | CountSteps | SetLastStep)
+    (Begin | Send | Tell | Kill | Dump | ReadDump | CountSteps | SetLastStep)
+    | (Survey | PassDown)
     | (Show | Notice | NameUnfinished)
     | (Share | Finish)
 )

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from .._protocol.messages import Frame
 from .._protocol.records import record
 from .._system.sweep import Leftover
+from .family import Relative
 from .outcome import Gpu
 from .state import Death, NodeView
 
@@ -80,10 +81,17 @@ class Counted(NamedTuple):
 
 
 @record
-class Heirs(NamedTuple):
-    """The processes that were passed a signal which they handle, and are still there."""
+class Surveyed(NamedTuple):
+    """The answer to Survey."""
 
-    alive: tuple[Leftover, ...]
+    rank: int
+    members: tuple[Relative, ...]
+    awaited: frozenset[int] = frozenset()
+
+
+@record
+class HeirGone(NamedTuple):
+    pid: int
 
 
 @record
@@ -122,6 +130,7 @@ class NodeWaits(NamedTuple):
 
 Event = (
     (Tick | Frozen | Signalled | Halt | Joining | Placed | Launched | Cleared)
-    | (Said | Dumped | Counted | Heirs | Exited)
+    | (Said | Dumped | Counted | Exited)
+    | (Surveyed | HeirGone)
     | (NodeSaid | NodeLost | NodeWaits)
 )

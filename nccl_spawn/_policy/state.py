@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from .._protocol.messages import Ended, Failure, Frame, Progress, Stack
 from .._protocol.records import record
 from .._protocol.settings import Settings
-from .._system.sweep import Leftover
+from .family import Relative
 from .outcome import Cause, Outcome, Reason
 
 # Each attempt goes through the first four. It prepares until it is placed among the nodes, and
@@ -153,7 +153,9 @@ class State(NamedTuple):
     impatient: bool = False
     noticed: bool = False
     passing: tuple[tuple[int, float], ...] = ()
-    heirs: tuple[Leftover, ...] | None = ()  # see succession.py. None until PassDown is answered
+    open_surveys: int = 0
+    passed_to: frozenset[tuple[int, int]] = frozenset()  # below the ranks, by pid and start time
+    heirs: tuple[Relative, ...] = ()  # those of them that have a handler, and are still there
     closing_since: float | None = None
     inspection: Inspection | None = None
 

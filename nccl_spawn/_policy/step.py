@@ -17,7 +17,7 @@ _LONGEST_NAP = 0.5  # before a deadline. A freeze is noticed only as a nap that 
 _AT_EACH_TICK = (
     stops.begin_if_due,
     delivery.pass_signals,
-    succession.pass_down,
+    succession.survey_if_due,
     deadlines.enforce,
     pictures.advance,
     deadlines.release,
@@ -52,8 +52,10 @@ def step(state: State, event: e.Event, monotonic: float) -> Result:
             return rank_news.on_event(state, event, now)
         case e.Counted(steps):
             return (state._replace(steps=steps) if state.steps is None else state), ()
-        case e.Heirs(alive):
-            return state._replace(heirs=alive), ()
+        case e.Surveyed():
+            return succession.on_surveyed(state, event)
+        case e.HeirGone(pid):
+            return succession.on_heir_gone(state, pid), ()
         case e.Cleared():
             return ending.on_cleared(state, event, now), ()
         case e.NodeSaid() | e.NodeLost() | e.NodeWaits():

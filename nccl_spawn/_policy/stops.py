@@ -89,7 +89,7 @@ def notice_if_slow(state: State, now: float) -> Result:
         if rank.alive and not (rank.holds_nccl or rank.overdue)
     }
     nodes = awaited_nodes(state) if state.phase == "concluding" and state.interrupt else ()
-    heirs = state.heirs or () if state.phase == "running" else ()
+    heirs = state.heirs if state.phase == "running" else ()
     if not places and not nodes and not heirs:
         return state, ()
     return state._replace(noticed=True), (Notice(places, nodes, heirs),)

@@ -123,6 +123,13 @@ class Raised(NamedTuple):
 
 
 @record
+class Awaits(NamedTuple):
+    """The stop has found the main thread waiting for these children, so they do the rank's work."""
+
+    pids: frozenset[int]
+
+
+@record
 class Cooperates(NamedTuple):
     """The rank calls should_stop()."""
 

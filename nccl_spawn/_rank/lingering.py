@@ -14,11 +14,25 @@ _WAITING_MODULES = {"threading", "queue", "multiprocessing.queues", "multiproces
 _LISTENING_MODULES = {"selectors", "socket", "multiprocessing.connection"}
 # A bare lock or a SimpleQueue has no frame of its own.
 _WAITING_LINE = r"\.(acquire|get)\(|^\s*with [\w.]+:"
+_IDLE = 0.25  # one look can fall between two threads that hand work to each other
 
 
 class Threads(NamedTuple):
     working: str | None = None  # names one
     wake_within: float = 0  # seconds, by when each short timed wait has run out
+
+
+class Idleness:
+    """Follows the looks at the threads, to tell when nothing more will come of them."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+        self._timer = 0.0  # the longest that an idle thread is given to wake by itself
+
+    def has_lasted(self, threads: Threads, now: float) -> bool:
+        self._since = None if threads.working else self._since or now
+        self._timer = 0 if threads.working else max(self._timer, threads.wake_within)
+        return now - (self._since or now) >= _IDLE + self._timer
 
 
 def look_at_threads(longest_timer: float | None) -> Threads:

@@ -138,7 +138,7 @@ class PendingException:
             self.on_recovery()
         self._send(Raised(time.monotonic()))
         if is_first:
-            wrapping.let_children_stop(signum, are_signalled=self._is_script)
+            wrapping.let_children_stop(signum, self._send, self._is_script)
         if not keyboard and not self._has_ended:
             loop_watch.install(self._is_handling_ours, self._on_resumed)
         raise self._remember(KeyboardInterrupt() if keyboard else SystemExit(128 + signum))

@@ -22,7 +22,6 @@ from .patches import signal_handlers
 
 TICK = 0.1
 _STORE_CUT_DELAY = 0.3
-_IDLE = 0.25  # one look can fall between two threads that hand work to each other
 _ORPHAN_ABORT_AFTER = 1.0  # well inside the guardian's wait
 
 
@@ -64,8 +63,7 @@ class Watchdog:
         self._abort_time: float | None = None
         self._abort_reported = False
         self._next_tick = 0.0
-        self._idle_since: float | None = None
-        self._timer = 0.0  # the longest that an idle thread is given to wake by itself
+        self._idleness = lingering.Idleness()
 
     def run(self) -> None:
         rank, connection = self._rank, self._rank.connection
@@ -140,10 +138,7 @@ class Watchdog:
         was_fatal = rank.pending.signum not in (None, signal.SIGINT) and not rank.cooperates
         was_fatal &= rank.pending.handled_by_user is None
         threads = lingering.look_at_threads(None if was_fatal else rank.spec.shutdown_timeout / 3)
-        now = time.monotonic()
-        self._idle_since = None if threads.working else self._idle_since or now
-        self._timer = 0 if threads.working else max(self._timer, threads.wake_within)
-        if now - (self._idle_since or now) >= _IDLE + self._timer:
+        if self._idleness.has_lasted(threads, time.monotonic()):
             rank.pending.on_idle_threads()
             signal_handlers.nudge(rank)
         return threads.working

@@ -39,7 +39,8 @@ def _waiting_for(notice: Notice, state: State) -> str:
     for rank, place in notice.places.items():
         places[f" at {wording.printable(place)}" if place else ""].append(rank)
     awaited = [wording.ranks(ranks) + place for place, ranks in places.items()]
-    awaited += [f"pid {pid} ({wording.printable(text, 80)})" for pid, text in notice.heirs[:_NAMED]]
+    for heir in notice.heirs[:_NAMED]:
+        awaited.append(f"pid {heir.pid} ({wording.printable(heir.command, 80)})")
     who = ", ".join(awaited)
     how = "A second Ctrl-C kills" if state.interrupt else "Ctrl-C twice kills"
     return f"waiting up to {state.stop.grace:g} s for {who}. {how} at once."

@@ -18,9 +18,9 @@ from .._system.relay import Relay
 from .._system.scratch import remove_scratch
 from .._system.titles import command_line
 from .gpu import GpuCheck
-from .heirs import Succession
 from .loop import Loop
 from .rank_process import RankProcess, Started, Surroundings
+from .survey import Surveyor
 
 
 class Attempt:
@@ -46,7 +46,7 @@ class Attempt:
             self._opened, self._tether = opened.pop_all(), tied.pop_all()
         self._around = Surroundings(loop, self.guardian.tree, self._counter.fd, tether, oom_kills)
         self.gpus = GpuCheck(self.guardian.tree)
-        self.succession = Succession(self.guardian.tree, spare_helpers=rules.watchdogs)
+        self._surveyor = Surveyor(self.guardian.tree)
         self._opened.callback(remove_scratch, self.guardian.marker)
 
     def _start_relay(self, relayed: Collection[int], opened: ExitStack) -> None:
@@ -83,8 +83,11 @@ class Attempt:
                 self.gpus.sample_soon(rank.process.pid for rank in live)
             case a.Send(index, signum):  # a stopped rank could not take it, nor be told anything
                 self.ranks[index].process.send(signum, signal.SIGCONT)
-            case a.PassDown(index, signum):
-                self._loop.post(self.succession.pass_down(self.ranks[index].process, signum))
+            case a.Survey(index, awaited):
+                members = self._surveyor.session_of(self.ranks[index].process, awaited)
+                self._loop.post(e.Surveyed(index, members, awaited))
+            case a.PassDown(relative, signum):
+                Process(relative.pid, relative.born).send(signum, signal.SIGCONT)
             case a.Tell(index, message):
                 self.ranks[index].channel.send(message, wait=False)
             case a.Kill(index):

@@ -26,6 +26,7 @@ from .._system.stopwatch import Stopwatch
 from .attempt import Attempt
 from .loop import Loop, Reader
 from .rank_process import RankProcess, Started
+from .survey import departures
 
 _MOST_FAULTS = 100  # then the orderly stop is given up for the sweep
 
@@ -141,8 +142,7 @@ class Job:
         for rank in ranks:
             if rank.needs_polling:
                 self._read(rank.poll)
-        if self._attempt:
-            self._read(self._attempt.succession.poll)
+        self._read(partial(departures, self.state.heirs))
         self._handle(e.Tick())
         self._front.on_turn()
         if self.state.phase == "running":

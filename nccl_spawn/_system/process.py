@@ -27,8 +27,13 @@ def read(pid: int, name: str) -> bytes:
         return b""
 
 
+def stat_fields(pid: int) -> list[bytes]:
+    """Those after the name, which may hold anything."""
+    return read(pid, "stat").rpartition(b")")[2].split()
+
+
 def stat(pid: int) -> Stat | None:
-    fields = read(pid, "stat").rpartition(b")")[2].split()
+    fields = stat_fields(pid)
     if not fields:
         return None
     state = fields[0].decode()
@@ -58,16 +63,20 @@ class Process(NamedTuple):
         return os.fsdecode(read(self.pid, "cmdline")).rstrip("\0 ").split("\0")
 
     def catches(self, signum: int, if_unlisted: bool = True) -> bool:
-        """Whether it has a handler. gVisor does not list them."""
-        return self._lists(b"SigCgt", signum, if_unlisted)
+        return signum in self.caught(if_unlisted)
 
-    def ignores(self, signum: int) -> bool:
-        return self._lists(b"SigIgn", signum, False)
+    def caught(self, if_unlisted: bool = True) -> frozenset[int]:
+        """The signals for which it has a handler. gVisor does not list them."""
+        return self._signals(b"SigCgt", if_unlisted)
 
-    def _lists(self, name: bytes, signum: int, if_unlisted: bool) -> bool:
+    def ignored(self) -> frozenset[int]:
+        return self._signals(b"SigIgn", False)
+
+    def _signals(self, name: bytes, if_unlisted: bool) -> frozenset[int]:
         status = read(self.pid, "status")
-        mask = status.partition(b"\n" + name + b":")[2].partition(b"\n")[0]
-        return bool(int(mask, 16) >> (signum - 1) & 1 if mask else status and if_unlisted)
+        listed = status.partition(b"\n" + name + b":")[2].partition(b"\n")[0]
+        mask = int(listed, 16) if listed else -1 if status and if_unlisted else 0
+        return frozenset(bit + 1 for bit in range(64) if mask >> bit & 1)
 
     def pidfd(self) -> int | None:
         """A descriptor that is readable once the process ends; None if gone or unsupported."""

@@ -281,6 +281,23 @@ def runs_the_trainer():
 
 
 @peer_fails
+def waits_for_a_child_with_no_handler():
+    code = "import habits; habits.work()"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as child:
+        child.communicate()
+
+
+@peer_fails
+def saves_through_a_child_with_no_handler():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        try:
+            work()
+        finally:
+            time.sleep(1)
+            tell(child.communicate(b"saved")[0].decode())
+
+
+@peer_fails
 def runs_the_trainer_in_a_shell():
     os.system(f"{sys.executable} -c 'import habits; habits.trainer()'; true")
 

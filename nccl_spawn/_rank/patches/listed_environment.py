@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ..._protocol.settings import ROOM
-from ..._system.process import read
+from ..._system.process import read, stat_fields
 
 
 def install(variables: Mapping[str, str]) -> None:
@@ -13,7 +13,7 @@ def install(variables: Mapping[str, str]) -> None:
     room = os.fsencode("=".join(ROOM))
     at = read(os.getpid(), "environ").find(room)
     text = b"\0".join(os.fsencode(f"{name}={value}") for name, value in variables.items())
-    start = int(read(os.getpid(), "stat").rpartition(b")")[2].split()[47])
+    start = int(stat_fields(os.getpid())[47])
     if at >= 0 and start and len(text) <= len(room):
         with suppress(OSError), open("/proc/self/mem", "r+b", buffering=0) as memory:
             os.pwrite(memory.fileno(), text.ljust(len(room), b"\0"), start + at)

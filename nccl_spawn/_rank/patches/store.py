@@ -5,16 +5,20 @@ reads an old address. Here the store stays for the life of its host, and each ge
 group has its own key prefix. The first has none, so peers that we did not launch can join it.
 """
 
+from __future__ import annotations
+
 import os
 import socket
 from collections.abc import Callable
-from datetime import timedelta
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..._system.pristine import time
 from .. import communicators, current, sockets
 from ..current import CurrentRank
+
+if TYPE_CHECKING:
+    from datetime import timedelta
 
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _servers: dict[int, Any] = {}
