@@ -28,21 +28,41 @@ def test_what_a_command_leaves_is_ended(spawn, leak):
     assert "sleep 100" in job.err
 
 
-def test_a_chain_of_processes_that_fork_and_exit_is_caught(cli):
-    job = cli("""
-        import events, os, signal, time
+CHAIN = """
+    import events, os, signal, time
+    def leave_a_chain(rank=0):
         if os.fork() == 0:
             os.setsid()
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             events.emit("ready")
-            for _ in range(30_000):
+            end = time.monotonic() + 40
+            while time.monotonic() < end:
                 time.sleep(0.002)
                 if os.fork():
                     os._exit(0)
             os._exit(0)
         events.wait_for("ready", 2)
-    """)
-    assert job.end(STOPPING) == 0
+"""
+
+
+def test_a_chain_of_processes_that_fork_and_exit_is_caught(cli):
+    assert cli(CHAIN + "    leave_a_chain()").end(STOPPING) == 0
+
+
+def test_also_if_each_link_is_gone_before_a_slow_sweep_gets_to_it(python):
+    caller = """
+    import nccl_spawn
+    listdir, delays = os.listdir, [0.2] * 12
+    def slow(folder):
+        names = listdir(folder)
+        if folder == "/proc" and delays:
+            time.sleep(delays.pop())
+        return names
+    if __name__ == "__main__":
+        os.listdir = slow
+        nccl_spawn.start(leave_a_chain, nprocs=2)
+    """
+    assert python(CHAIN + caller).end(STOPPING) == 0
 
 
 def test_a_daemon_with_another_group_is_ended(spawn):

@@ -17,6 +17,7 @@ RLIMIT_LOCKS = 10
 # An argument of each guardian. It avoids our name, so `pkill -f nccl_spawn` spares the shell.
 GUARDS = "guardian-of-job="
 _REMEMBERED = 100_000
+_MOST_LISTS = 20  # in one scan. Other jobs' short-lived processes also call for another
 
 
 class Marker(NamedTuple):
@@ -150,13 +151,22 @@ class Tree:
     def _scan(self) -> dict[Process, Stat]:
         pids = _pids()
         found = {known.pid: now for known in self._known if (now := known.stat())}
-        for pid in filter(self._marked, pids):
-            if (now := stat(pid)) and self._marked(pid):  # again, in case the pid was reused
-                found[pid] = now
+        found |= self._with_marker(pids)
+        # One that forks and exits may be gone by its turn, and its child is not on that list.
+        for _ in range(_MOST_LISTS):
+            fresh = list(set(_pids()).difference(pids))
+            pids += fresh
+            found |= self._with_marker(fresh)
+            if all((now := found.get(pid) or stat(pid)) and now.alive for pid in fresh):
+                break
         if any(now.alive for now in found.values()):
             self._add_relatives(found, pids)
         alive = {Process(pid, now.born): now for pid, now in found.items() if now.alive}
         return dict(sorted(alive.items(), key=lambda item: -item[0].born))
+
+    def _with_marker(self, pids: list[int]) -> dict[int, Stat]:
+        stats = ((pid, stat(pid)) for pid in filter(self._marked, pids))
+        return {pid: now for pid, now in stats if now and self._marked(pid)}  # if it was not reused
 
     def _add_relatives(self, found: dict[int, Stat], pids: list[int]) -> None:
         sessions = set(filter(self.is_own_session, (now.session for now in found.values())))
