@@ -25,6 +25,7 @@ AFTER_A_FAILURE = {
     "takes_it_with_sigwait": (SAVED,),
     "mocks_the_primitives": (["[]"],),
     "has_idle_threads": ([],),
+    "leaves_a_queue_unread": ([],),
     "leaves_its_save_to_a_timer": (["saved"],),
     "leaves_its_save_to_an_event_loop": (["saved"],),
     "spawns_its_own_ranks": ([],),
@@ -71,10 +72,17 @@ def test_after_a_peers_failure(side_by_side, entry, scenario):
         ("runs_the_trainer", SAVED),
         ("runs_the_trainer_in_a_shell", SAVED),
         ("joins_a_forked_trainer", SAVED),
+        ("kills_the_trainer_in_finally", SAVED),
+        ("joins_a_daemon_that_trains", SAVED),
+        pytest.param("runs_the_trainer_under_gevent", SAVED, marks=pytest.mark.clients),
         ("waits_for_a_child_with_no_handler", []),
+        ("reads_from_a_child_with_no_handler", []),
+        ("joins_children_with_no_handler", []),
     ],
 )
 def test_a_script_that_only_runs_the_trainer(side_by_side, scenario, expected):
+    if "gevent" in scenario:
+        needs("gevent")
     ours, theirs = side_by_side("cli", f"habits.{scenario}")
     assert ours.wait_for("ready", 1).end(STOPPING) == theirs.end() == 1, ours
     assert told(ours) == told(theirs) == expected, ours
@@ -95,6 +103,33 @@ def test_exit_handlers_see_the_same_last_error(side_by_side, entry, end):
     jobs = side_by_side(entry, "habits.looks_at_its_error_at_exit", nprocs=1, env={"JOB_END": end})
     assert all(job.end() for job in jobs)
     assert told(jobs[0]) == told(jobs[1]) != []
+
+
+def test_a_trainer_whose_output_is_captured_can_print_while_it_saves(launch, entry):
+    job = launch(entry, "habits.captures_a_talkative_trainer").wait_for("ready", 1)
+    assert (job.end(STOPPING), told(job)) == (1, [*SAVED, "printed"]), job
+
+
+def test_and_the_wrapper_can_still_collect_all_of_it(launch):
+    job = launch("cli", "habits.collects_the_trainers_output_in_finally").wait_for("ready", 1)
+    assert (job.end(STOPPING), told(job)) == (1, [*SAVED, str(2**20)]), job
+
+
+def test_ctrl_c_reaches_an_awaited_trainer_but_not_what_it_starts_to_save(side_by_side, entry):
+    jobs = side_by_side(entry, "habits.waits_for_a_trainer_that_uploads", nprocs=1)
+    for job in jobs:
+        job.wait_for("ready", 1).signal_group(SIGINT)
+    assert jobs[0].end(STOPPING) == 130
+    jobs[1].end()
+    assert told(jobs[0]) == told(jobs[1]) == ["saved"]
+
+
+def test_a_shell_that_kills_only_its_monitor_does_not_cost_the_save(spawn):
+    trainer = f"{sys.executable} {WORKLOADS}/main.py habits.trainer"
+    text = f"sleep 100 & trap 'kill $m' TERM; m=$!; {trainer} & wait $! || wait $!"
+    job = spawn([*CLI, "--shutdown-timeout=16", "--no-python", "bash", "-c", text])
+    job.wait_for("ready", 1).signal(SIGTERM)
+    assert (job.end(STOPPING), told(job)) == (143, SAVED), job
 
 
 def test_the_ranks_of_a_nested_spawn_get_the_signal_once(launch, entry):

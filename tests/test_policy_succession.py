@@ -85,12 +85,51 @@ def test_who_below_a_rank_gets_the_signal(members, signalled):
     assert passed(story) == signalled
 
 
-def test_the_children_that_a_rank_awaits_get_it_once_and_no_others():
-    members = PYTHON, relative(1, RANK), saver(2, RANK), saver(3, 2, role="loader")
-    later, awaited = (*members, saver(4, RANK)), frozenset([1, 2, 3, 99])
-    events = [STOP, (0.2, e.Surveyed(0, members)), says(0.3, 0, m.Awaits(awaited))]
-    story = Story([*events, (0.4, e.Surveyed(0, later, awaited))], 1, nprocs=1, passes_down=True)
-    assert (story.of_kind(a.Survey)[1:], passed(story)) == ([a.Survey(0, awaited)], [2, 1])
+def wrapper(members, how="waits", signum=SIGTERM, later=(), **rules):
+    awaits, members = m.Awaits(frozenset([1, 99]), how), (PYTHON, *members)
+    events = [(0, e.Signalled(signum)), says(0.3, 0, awaits), (0.4, e.Surveyed(0, members, awaits))]
+    events += [says(0, 0, m.Raised()), *later]
+    if rules.setdefault("passes_down", True):
+        events.append((0.2, e.Surveyed(0, members)))
+    story = Story(events, nprocs=1, **rules)
+    assert a.Survey(0, awaits) in story.of_kind(a.Survey)
+    return passed(story), story.times(a.Tell(0, m.Proceed()))
+
+
+def test_an_awaited_child_and_its_like_get_the_signal_as_under_torchrun():
+    others = [relative(3, RANK, "other"), relative(4, RANK, role="helper")]
+    members = [relative(1, RANK), relative(2, RANK), *others]
+    assert wrapper(members) == ([1, 2], [0.4])
+    assert wrapper(members, "kills") == ([1], [0.4])
+    assert wrapper(members, "unwinds") == ([1], [])
+    assert wrapper([saver(1, RANK, role="loader")]) == ([], [0.4])
+
+
+def test_under_start_it_needs_a_handler_unless_torch_would_have_ended_it():
+    plain = [relative(1, RANK, role="helper")]
+    assert wrapper(plain, passes_down=False) == ([], [0.4])
+    assert wrapper(plain, "spawned", passes_down=False) == ([1], [0.4])
+    assert wrapper([saver(1, RANK), saver(2, RANK)], passes_down=False)[0] == [1]
+
+
+def test_the_wrappers_exception_waits_for_the_save_but_not_for_ever():
+    trainer, gone = [saver(1, RANK)], [(9, e.HeirGone(1))]
+    assert wrapper(trainer, later=gone) == ([1], [9])
+    assert wrapper(trainer) == ([1], [27])
+    assert wrapper(trainer, "kills", SIGINT, gone) == ([1], [9])
+    assert wrapper(trainer, "waits", SIGINT, gone) == ([1], [0.4])
+
+
+def test_what_a_trainer_starts_for_its_save_is_not_signalled_at_the_ranks_end():
+    uploading = (1, e.Surveyed(0, (ORPHAN, saver(8, 7), saver(9, 8))))
+    assert passed(behind_a_shell(STOP, *SHELL_DIES[:2], uploading)) == [7]
+
+
+def test_a_shell_that_only_seemed_to_forward_costs_half_the_grace():
+    story = behind_a_shell(
+        STOP, (0.2, e.Surveyed(0, (TRAP._replace(may_kill=True), IN_BACKGROUND)))
+    )
+    assert story.times(a.PassDown(IN_BACKGROUND, SIGTERM)) == [15]
 
 
 def test_a_good_end_passes_nothing_down():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from .._protocol.messages import Stack
+from .._protocol.messages import Awaits, Stack
 from .._protocol.records import record
 from .family import Relative
 from .outcome import Outcome
@@ -28,7 +28,7 @@ class Survey(NamedTuple):
     """Look at the processes in a rank's session."""
 
     rank: int
-    awaited: frozenset[int] = frozenset()  # if any, it is only about these children
+    awaits: Awaits | None = None  # what the rank has said, if that is the occasion
 
 
 @record

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from .._protocol.messages import Frame
+from .._protocol.messages import Awaits, Frame
 from .._protocol.records import record
 from .._system.sweep import Leftover
 from .family import Relative
@@ -86,7 +86,7 @@ class Surveyed(NamedTuple):
 
     rank: int
     members: tuple[Relative, ...]
-    awaited: frozenset[int] = frozenset()
+    awaits: Awaits | None = None
 
 
 @record

@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 from signal import SIGINT, SIGQUIT, SIGTERM
 from typing import Literal, NamedTuple
 
+from .._protocol.messages import Awaits
+
 # A helper is a fork of a Python, or a child of multiprocessing. A loader's worker is one too.
 Role = Literal["program", "helper", "loader"]
 
@@ -28,29 +30,56 @@ class Relative(NamedTuple):
     ignores: frozenset[int]
     may_kill: bool  # a shell whose script has a `kill`
 
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.pid, self.born
+
 
 class Family:
     """Parents come first, so that a shell does not go on to its next command."""
 
-    def __init__(self, members: Sequence[Relative], signum: int) -> None:
-        self._members, self._signum = members, signum
+    def __init__(
+        self, members: Sequence[Relative], rank: int, signum: int, trusts_shells: bool = True
+    ) -> None:
+        self._members = {each.pid: each for each in members}
+        self._rank, self._signum, self._trusts_shells = rank, signum, trusts_shells
         self._children = defaultdict(list)
         for each in members:
             self._children[each.parent].append(each)
 
-    def below_rank(self, rank: int, spare_helpers: bool) -> Iterator[Relative]:
+    def below_rank(self, spare_helpers: bool) -> list[Relative]:
         """With the orphans of its session."""
-        pids = {each.pid for each in self._members}
-        for each in self._members:
-            if each.pid == rank:
-                yield from self._below(each)
-            elif each.parent not in pids and (each.role == "program" or not spare_helpers):
-                yield from (each, *self._below(each))
+        found: list[Relative] = []
+        for each in self._members.values():
+            if each.pid == self._rank:
+                found += self._below(each)
+            elif each.parent not in self._members and (each.role == "program" or not spare_helpers):
+                found += [each, *self._below(each)]
+        return found
 
-    def from_children(self, rank: int, pids: Collection[int]) -> Iterator[Relative]:
-        for each in self._children[rank]:
-            if each.pid in pids:
-                yield from (each, *self._below(each))
+    def awaited(self, awaits: Awaits, as_torchrun: bool) -> list[Relative]:
+        """start_processes signals no child, so there only a handler makes it worth the harm."""
+        children = [each for each in self._children[self._rank] if each.role != "loader"]
+        named = [each for each in children if each.pid in awaits.pids]
+        if as_torchrun and awaits.how == "waits":  # as in `for child in children: child.wait()`
+            kinds = {(each.role, each.runs) for each in named}
+            named = [each for each in children if (each.role, each.runs) in kinds]
+        found = []
+        for child in named:
+            branch = [child, *self._below(child)]
+            if as_torchrun or awaits.how == "spawned" or self._has_handler(branch):
+                found += branch
+        return found
+
+    def descends(self, member: Relative, pids: Collection[int]) -> bool:
+        for _ in self._members:  # no more: a survey is not one instant, so pids might form a ring
+            if member.parent in pids or member.parent not in self._members:
+                break
+            member = self._members[member.parent]
+        return member.parent in pids
+
+    def _has_handler(self, branch: list[Relative]) -> bool:
+        return any(self._signum in each.catches for each in branch)
 
     def _below(self, parent: Relative) -> Iterator[Relative]:
         may_save = parent.runs == "python" and self._signum in parent.catches | parent.ignores
@@ -65,12 +94,12 @@ class Family:
         is_plain = SIGTERM in python.catches - child.catches  # all catch SIGINT
         if child.role == "loader" or (child.role == "helper" and is_plain):
             return False
-        return child.group == python.group and any(self._signum in each.catches for each in branch)
+        return child.group == python.group and self._has_handler(branch)
 
     def _forwards(self, parent: Relative, child: Relative) -> bool:
         """If this is wrong and the parent exits, the child's turn comes with the rank's end."""
         if self._signum not in parent.catches:
             return False
         if parent.runs == "shell":  # a trap waits for a foreground child. `&` ignores SIGQUIT
-            return SIGQUIT in child.ignores and parent.may_kill
+            return self._trusts_shells and SIGQUIT in child.ignores and parent.may_kill
         return self._signum not in (SIGINT, SIGQUIT)  # most wrappers leave these to the terminal

@@ -5,7 +5,7 @@ from signal import SIGINT
 from .._protocol import messages as m
 from .._system.signals import PASSED, SHOW, STOPS
 from . import blame, pictures, stops, succession
-from .actions import Result, Survey
+from .actions import Result
 from .events import Dumped, Exited, Said
 from .outcome import Cause
 from .state import Death, RankState, State
@@ -48,8 +48,8 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
                 return _stop_for_rank(state, index, signum, now)
         case m.Taken(signum, True):  # also when asyncio has taken the wake-up descriptor
             return _stop_for_rank(state, index, signum, now)
-        case m.Awaits(pids) if state.stop:
-            return succession.survey(state, Survey(index, pids))
+        case m.Awaits():
+            return succession.on_awaits(state, index, message)
         case m.Stack():
             return pictures.add(state, index, message), ()
         case m.Ended(failure) if failure:

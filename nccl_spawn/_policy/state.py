@@ -66,6 +66,7 @@ class RankState(NamedTuple):
     expected: tuple[int, ...] = ()  # from us, and not yet heard
     signalled: bool = False
     passed_down: Literal["no", "in its life", "after its end"] = "no"
+    held_for: frozenset[int] | None = None  # its exception waits until these heirs are gone
     taken: bool = False
     handled: frozenset[int] = frozenset()  # by handlers of its own, which it may since have removed
     handled_at: float | None = None  # monotonic: its own handler last ran, before any stop
@@ -156,6 +157,7 @@ class State(NamedTuple):
     open_surveys: int = 0
     passed_to: frozenset[tuple[int, int]] = frozenset()  # below the ranks, by pid and start time
     heirs: tuple[Relative, ...] = ()  # those of them that have a handler, and are still there
+    entrusted: tuple[Relative, ...] = ()  # left to a shell that seems to forward the signal
     closing_since: float | None = None
     inspection: Inspection | None = None
 

@@ -1,10 +1,17 @@
 """Gives the stop's signal, and the grace, to trainers that run below a rank's own process."""
 
+from collections.abc import Iterable
+from signal import SIGINT
+
+from .._protocol.messages import Awaits, Proceed
 from .._system.signals import STOPS
-from .actions import PassDown, Result, Survey
+from .actions import PassDown, Result, Survey, Tell
 from .events import Surveyed
-from .family import Family
+from .family import Family, Relative
 from .state import RankState, State
+
+_DOUBT_SHELLS = 0.5  # of the grace. Then one that only seemed to forward has left time to save
+_LONGEST_HOLD = 0.9  # of the grace. The rest is for the wrapper's own clean-up
 
 
 def is_owed(state: State, rank: RankState) -> bool:
@@ -16,7 +23,13 @@ def is_owed(state: State, rank: RankState) -> bool:
     return rank.killed_at is None and (by_stop_signal or state.stop is not None)
 
 
-def survey(state: State, *surveys: Survey) -> Result:
+def on_awaits(state: State, index: int, awaits: Awaits) -> Result:
+    if not state.stop:
+        return state, (Tell(index, Proceed()),)
+    return _survey(state, Survey(index, awaits))
+
+
+def _survey(state: State, *surveys: Survey) -> Result:
     return state._replace(open_surveys=state.open_surveys + len(surveys)), surveys
 
 
@@ -29,26 +42,62 @@ def survey_if_due(state: State, now: float) -> Result:
             rank = rank._replace(passed_down="in its life" if rank.alive else "after its end")
             state = state.with_rank(index, rank)
             due.append(Survey(index))
-    return survey(state, *due)
+    return _survey(state, *due)
 
 
 def on_surveyed(state: State, found: Surveyed) -> Result:
-    """No process is signalled twice."""
     if not state.stop or state.phase != "running":
         return state, ()
-    signum, rank = state.stop.signum, state.ranks[found.rank].pid
-    family = Family(found.members, signum)
-    if found.awaited:
-        chosen = family.from_children(rank, found.awaited)
+    signum, rank, rules = state.stop.signum, state.ranks[found.rank], state.rules
+    state = state._replace(open_surveys=state.open_surveys - 1)
+    family = Family(found.members, rank.pid, signum)
+    if awaits := found.awaits:
+        chosen = family.awaited(awaits, as_torchrun=rules.passes_down)
+        # Under torch's launchers Ctrl-C runs the wrapper's clean-up too.
+        holds = awaits.how == "kills" or signum != SIGINT
+        savers = frozenset(each.pid for each in chosen if holds and signum in each.catches)
+        if awaits.how != "unwinds":
+            state = state.with_rank(found.rank, rank._replace(held_for=savers))
     else:  # a rank of ours ends its own helpers, or the sweep does
-        chosen = family.below_rank(rank, spare_helpers=state.rules.watchdogs)
-    fresh = [each for each in chosen if (each.pid, each.born) not in state.passed_to]
+        chosen = family.below_rank(spare_helpers=rules.watchdogs)
+        if rank.alive:
+            wary = Family(found.members, rank.pid, signum, trusts_shells=False)
+            entrusted = (each for each in wary.below_rank(rules.watchdogs) if each not in chosen)
+            state = state._replace(entrusted=(*state.entrusted, *entrusted))
+    # What is below a process that has had the signal was spared then, or is part of its save.
+    served = {each.pid for each in found.members if each.identity in state.passed_to}
+    return _pass_down(state, (each for each in chosen if not family.descends(each, served)))
+
+
+def _pass_down(state: State, chosen: Iterable[Relative]) -> Result:
+    """No process is signalled twice."""
+    assert state.stop is not None
+    signum = state.stop.signum
+    fresh = [each for each in chosen if each.identity not in state.passed_to]
     state = state._replace(
-        open_surveys=state.open_surveys - 1,
-        passed_to=state.passed_to | {(each.pid, each.born) for each in fresh},
+        passed_to=state.passed_to | {each.identity for each in fresh},
         heirs=(*state.heirs, *(each for each in fresh if signum in each.catches)),
     )
     return state, tuple(PassDown(each, signum) for each in fresh)
+
+
+def doubt_shells(state: State, now: float) -> Result:
+    stop = state.stop
+    if not stop or not state.entrusted or now < stop.at + _DOUBT_SHELLS * stop.grace:
+        return state, ()
+    return _pass_down(state._replace(entrusted=()), state.entrusted)
+
+
+def release_wrappers(state: State, now: float) -> Result:
+    held = [index for index, rank in enumerate(state.ranks) if rank.held_for is not None]
+    if not state.stop or not held:
+        return state, ()
+    is_late = now >= state.stop.at + _LONGEST_HOLD * state.stop.grace
+    saving = frozenset(() if is_late else (each.pid for each in state.heirs))
+    free = [index for index in held if saving.isdisjoint(state.ranks[index].held_for or ())]
+    for index in free:
+        state = state.with_rank(index, state.ranks[index]._replace(held_for=None))
+    return state, tuple(Tell(index, Proceed()) for index in free)
 
 
 def on_heir_gone(state: State, pid: int) -> State:

@@ -1,6 +1,6 @@
 """What a rank and its supervisor say to each other."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .._system.process import Process
 from .._system.tree import Marker
@@ -78,6 +78,11 @@ class Release(NamedTuple):
 
 
 @record
+class Proceed(NamedTuple):
+    """The answer to Awaits."""
+
+
+@record
 class Inspect(NamedTuple):
     """Asks for a Stack."""
 
@@ -127,6 +132,9 @@ class Awaits(NamedTuple):
     """The stop has found the main thread waiting for these children, so they do the rank's work."""
 
     pids: frozenset[int]
+    # In a plain wait; in subprocess.run, which answers an exception with SIGKILL; in torch's spawn;
+    # or with the exception already raised. In all but the last, the rank waits for Proceed.
+    how: Literal["waits", "kills", "spawned", "unwinds"]
 
 
 @record

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
+from signal import SIGINT
 from typing import TYPE_CHECKING, Literal
 
 from .._system.pristine import thread
@@ -31,6 +32,7 @@ class CurrentRank:
 
         self.stopping = False
         self.answered = True  # the main thread has run the handler of the last nudge
+        self.may_raise = False  # the supervisor has answered Awaits
         self.cooperates = False
         self.debugging = False
 
@@ -45,6 +47,12 @@ class CurrentRank:
         # Held by the watchdog while it calls torch, and by the main thread for good at exit:
         # a thread that comes back from torch during interpreter shutdown aborts the process.
         self.torch_lock = thread.allocate_lock()
+
+    @property
+    def would_be_dead(self) -> bool:
+        """Whether it has had a signal that under torch's launchers would have ended it at once."""
+        is_fatal = self.pending.signum not in (None, SIGINT)
+        return is_fatal and not self.cooperates and self.pending.handled_by_user is None
 
 
 rank: CurrentRank | None = None

@@ -46,7 +46,7 @@ def begin(spec: Spec, fds: RankFds, origin: Origin) -> CurrentRank:
     if connection.is_abandoned() or not send(Ready(thread.get_ident())):
         os._exit(1)
     os.environ.update(spec.environment)
-    pending = PendingException(send, origin == "script", _end_resumed)
+    pending = PendingException(send, _end_resumed)
     rank = current.rank = CurrentRank(spec, connection, pending, origin)
     crash_dumps.install(connection.fds.dump)
     wake_up.install(rank)

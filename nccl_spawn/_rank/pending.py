@@ -21,13 +21,10 @@ class PendingException:
     """Exceptions are kept by id: a reference would keep their frames, and open files, alive."""
 
     def __init__(
-        self,
-        send: Callable[[object], bool],
-        is_script: bool,
-        on_resumed: Callable[[FrameType], None],
+        self, send: Callable[[object], bool], on_resumed: Callable[[FrameType], None]
     ) -> None:
         """`on_resumed` is called if the script swallows our SystemExit and works on."""
-        self._send, self._is_script, self._on_resumed = send, is_script, on_resumed
+        self._send, self._on_resumed = send, on_resumed
         # The main thread is in our code. Others assign this, since a call could be interrupted.
         self.shielded = True
         self.signum: int | None = None  # the stop signal that our handler took
@@ -138,7 +135,7 @@ class PendingException:
             self.on_recovery()
         self._send(Raised(time.monotonic()))
         if is_first:
-            wrapping.let_children_stop(signum, self._send, self._is_script)
+            wrapping.let_children_stop()
         if not keyboard and not self._has_ended:
             loop_watch.install(self._is_handling_ours, self._on_resumed)
         raise self._remember(KeyboardInterrupt() if keyboard else SystemExit(128 + signum))

@@ -10,13 +10,14 @@ from .._protocol.messages import (
     Frame,
     Insist,
     Inspect,
+    Proceed,
     Progress,
     Release,
     Stack,
     Watch,
 )
 from .._system.pristine import time
-from . import communicators, lingering, sockets
+from . import communicators, lingering, sockets, wrapping
 from .current import CurrentRank, warn
 from .patches import signal_handlers
 
@@ -63,6 +64,7 @@ class Watchdog:
         self._abort_time: float | None = None
         self._abort_reported = False
         self._next_tick = 0.0
+        self._named: set[object] = set()
         self._idleness = lingering.Idleness()
 
     def run(self) -> None:
@@ -86,6 +88,8 @@ class Watchdog:
             rank.stopping = True
         elif isinstance(message, Insist):
             rank.pending.insist()
+        elif isinstance(message, Proceed):
+            rank.may_raise = True
         elif isinstance(message, Release):
             rank.released.set()
         elif isinstance(message, Inspect):
@@ -119,6 +123,7 @@ class Watchdog:
             if rank.exiting and (awaited := self._look_at_exit()):
                 report = report._replace(where=f"exit, behind {awaited}")
             rank.send(report, wait=False)
+            self._name_awaited_child()
             if self._abort_time is not None:
                 self._follow_abort(now - self._abort_time)
             elif (
@@ -130,14 +135,18 @@ class Watchdog:
             if rank.answered and (due or report.counts or sockets.store_ports):
                 signal_handlers.nudge(rank)
 
+    def _name_awaited_child(self) -> None:
+        awaits = wrapping.behind_an_exception(sys._current_frames().get(self._rank.main_thread))
+        if awaits and awaits.pids not in self._named and self._rank.send(awaits, wait=False):
+            self._named.add(awaits.pids)
+
     def _look_at_exit(self) -> str | None:
         """End a wait for threads that only wait themselves. Else say what works."""
         rank = self._rank
         if not rank.pending.joins_threads:
             return lingering.working_child()
-        was_fatal = rank.pending.signum not in (None, signal.SIGINT) and not rank.cooperates
-        was_fatal &= rank.pending.handled_by_user is None
-        threads = lingering.look_at_threads(None if was_fatal else rank.spec.shutdown_timeout / 3)
+        longest_timer = None if rank.would_be_dead else rank.spec.shutdown_timeout / 3
+        threads = lingering.look_at_threads(longest_timer)
         if self._idleness.has_lasted(threads, time.monotonic()):
             rank.pending.on_idle_threads()
             signal_handlers.nudge(rank)

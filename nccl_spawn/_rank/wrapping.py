@@ -1,33 +1,87 @@
-"""For a rank that a stop finds waiting for the processes that do its work."""
+"""For a rank that a stop finds waiting for the processes that do its work.
+
+Under torch a fatal signal ends such a wrapper at once. Ours raises, and clean-up such as
+`finally: child.kill()` would cut the child's save short. So the exception waits for the supervisor.
+"""
 
 import os
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
 from .._protocol.messages import Awaits
-from .._system.process import Process
+from .._system.pristine import select
+from . import current
+
+_SUBPROCESS = ("subprocess", "gevent.subprocess", "eventlet.green.subprocess")
+_Calls = dict[tuple[str, str], FrameType]
 
 
-def let_children_stop(signum: int, send: Callable[[object], bool], is_script: bool) -> None:
-    """Call before raising. Only torchrun, not start_processes, would have signalled a Popen."""
-    awaited, at_risk = set(), []
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if (module, function) == ("torch.multiprocessing.spawn", "join"):
-            awaited |= {child.pid for child in frame.f_locals["self"].processes}
-        elif module == "subprocess" and is_script and function in ("wait", "communicate"):
-            awaited.add(frame.f_locals["self"].pid)
-        elif module == "subprocess" and is_script and function in ("run", "call"):
-            at_risk.append(frame.f_locals.get("process") or frame.f_locals.get("p"))
-        frame = frame.f_back
-    if awaited:
-        send(Awaits(frozenset(awaited)))
-    # run and call answer an exception with SIGKILL, which would cut the child's save short.
-    for child in filter(None, at_risk):
-        with suppress(OSError):
-            in_our_group = child.returncode is None and os.getpgid(child.pid) == os.getpid()
-            if in_our_group and Process.of(child.pid).catches(signum):
-                os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+def let_children_stop() -> None:
+    """Call on the main thread, before raising."""
+    rank, calls = current.rank, _calls(sys._getframe(), _suspended_script())
+    awaits = _awaited(calls)
+    if rank is None or awaits is None or not rank.send(awaits):
+        return
+    pipes, output = select.poll(), _unread_pipes(calls)
+    for fd in output:
+        pipes.register(fd, select.POLLIN)
+    while not rank.may_raise and not rank.released.is_set:
+        for fd, _ in pipes.poll(5):
+            with suppress(OSError):
+                if data := os.read(fd, 1 << 16):
+                    output[fd].append(data)
+                else:
+                    pipes.unregister(fd)
+
+
+def behind_an_exception(top: FrameType | None) -> Awaits | None:
+    """For the end of a `with Popen`. A child that was fed through a pipe may be writing a save."""
+    frame = _calls(top).get(("subprocess", "__exit__"))
+    known = frame.f_locals if frame else {}
+    if known.get("exc_type") and known["self"].stdin is None:
+        return Awaits(frozenset([known["self"].pid]), "unwinds")
+    return None
+
+
+def _calls(*tops: FrameType | None) -> _Calls:
+    found: _Calls = {}
+    for frame in tops:
+        while frame:
+            module = str(frame.f_globals.get("__name__"))
+            key = "subprocess" if module in _SUBPROCESS else module, frame.f_code.co_name
+            found.setdefault(key, frame)
+            frame = frame.f_back
+    return found
+
+
+def _suspended_script() -> FrameType | None:
+    """Under gevent a handler runs in the hub, whose parent is the script."""
+    running = getattr(sys.modules.get("greenlet"), "getcurrent", None)
+    return getattr(running().parent, "gr_frame", None) if running else None
+
+
+def _awaited(calls: _Calls) -> Awaits | None:
+    def pids(*children: Any) -> frozenset[int]:
+        return frozenset(child.pid for child in children)
+
+    if frame := calls.get(("torch.multiprocessing.spawn", "join")):
+        return Awaits(pids(*frame.f_locals["self"].processes), "spawned")
+    if frame := calls.get(("subprocess", "communicate")) or calls.get(("subprocess", "wait")):
+        kills = ("subprocess", "run") in calls or ("subprocess", "call") in calls
+        return Awaits(pids(frame.f_locals["self"]), "kills" if kills else "waits")
+    frame = calls.get(("multiprocessing.process", "join"))
+    if frame and frame.f_locals["timeout"] is None:  # a loader joins its workers with one
+        return Awaits(pids(frame.f_locals["self"]), "waits")
+    return None
+
+
+def _unread_pipes(calls: _Calls) -> dict[int, list[bytes]]:
+    """Those that communicate() was reading, which would fill up, and what it has read so far."""
+    if not (frame := calls.get(("subprocess", "communicate"))):
+        return {}
+    child = frame.f_locals["self"]
+    kept = getattr(child, "_fileobj2output", {})  # of a single pipe, Python keeps nothing
+    pipes = [pipe for pipe in (child.stdout, child.stderr) if pipe and not pipe.closed]
+    return {pipe.fileno(): kept.get(pipe, []) for pipe in pipes}

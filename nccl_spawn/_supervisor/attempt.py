@@ -83,9 +83,10 @@ class Attempt:
                 self.gpus.sample_soon(rank.process.pid for rank in live)
             case a.Send(index, signum):  # a stopped rank could not take it, nor be told anything
                 self.ranks[index].process.send(signum, signal.SIGCONT)
-            case a.Survey(index, awaited):
-                members = self._surveyor.session_of(self.ranks[index].process, awaited)
-                self._loop.post(e.Surveyed(index, members, awaited))
+            case a.Survey(index, awaits):
+                named = awaits.pids if awaits else ()
+                members = self._surveyor.session_of(self.ranks[index].process, named)
+                self._loop.post(e.Surveyed(index, members, awaits))
             case a.PassDown(relative, signum):
                 Process(relative.pid, relative.born).send(signum, signal.SIGCONT)
             case a.Tell(index, message):

@@ -288,6 +288,83 @@ def waits_for_a_child_with_no_handler():
 
 
 @peer_fails
+def reads_from_a_child_with_no_handler():
+    worker = [sys.executable, "-c", "import habits; habits.work()"]
+    with subprocess.Popen(worker, stdout=subprocess.PIPE) as child:
+        for line in child.stdout:
+            print(line)
+
+
+@peer_fails
+def joins_children_with_no_handler():
+    fork = multiprocessing.get_context("fork")
+    children = [fork.Process(target=idle), fork.Process(target=lambda: (time.sleep(1), work()))]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+
+
+@peer_fails
+def kills_the_trainer_in_finally():
+    child = subprocess.Popen(TRAINER)
+    try:
+        child.wait()
+    finally:
+        child.kill()
+
+
+@peer_fails
+def joins_a_daemon_that_trains():
+    (child := multiprocessing.get_context("fork").Process(target=trainer, daemon=True)).start()
+    child.join()
+
+
+@peer_fails
+def runs_the_trainer_under_gevent():
+    import gevent.subprocess
+
+    gevent.subprocess.run(TRAINER)
+
+
+@peer_fails
+def captures_a_talkative_trainer():
+    code = "import habits; habits.trainer(); print('.' * 2**20); habits.tell('printed')"
+    subprocess.run([sys.executable, "-c", code], capture_output=True)
+
+
+@peer_fails
+def collects_the_trainers_output_in_finally():
+    trainer = [sys.executable, "-c", "import habits; habits.trainer(); print(end='.' * 2**20)"]
+    child = subprocess.Popen(trainer, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    try:
+        child.communicate()
+    finally:
+        tell(str(len(child.communicate()[0])))
+
+
+def waits_for_a_trainer_that_uploads(rank):
+    upload = "subprocess.run([sys.executable, '-c', 'import habits; habits.save()'])"
+    code = f"""if True:
+        import events, signal, subprocess, sys
+        signal.signal(signal.SIGINT, lambda *_: sys.exit({upload}.returncode))
+        events.emit("ready")
+        events.idle()"""
+    child = subprocess.Popen([sys.executable, "-c", code])
+    try:
+        child.wait()
+    finally:
+        time.sleep(1)
+
+
+@peer_fails
+def leaves_a_queue_unread():
+    events.queue = multiprocessing.Queue()
+    events.queue.put(bytes(2**20))
+    work()
+
+
+@peer_fails
 def saves_through_a_child_with_no_handler():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         try:

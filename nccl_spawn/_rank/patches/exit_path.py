@@ -6,11 +6,14 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from ..._system.pristine import time
 from ..._system.signals import STOPS
 from ..current import CurrentRank
 from . import wake_up
+
+_FLUSH = 2.0
 
 
 def finish_users_work(rank: CurrentRank, failed: bool) -> None:
@@ -21,6 +24,8 @@ def finish_users_work(rank: CurrentRank, failed: bool) -> None:
         # This multiprocessing ends its daemon children first, and a thread may be waiting for that.
         early = rank.origin != "script" and sys.version_info < (3, 13) and not failed
         steps.insert(0 if early else 2, util._exit_function)
+        if rank.would_be_dead:
+            _limit_queue_flushes(util)
     pending, rank.exiting = rank.pending, True
     for step in steps:
         with suppress(KeyboardInterrupt, SystemExit):
@@ -32,6 +37,21 @@ def finish_users_work(rank: CurrentRank, failed: bool) -> None:
     rank.exiting = False
     # A join that was cut short would start again at the real exit.
     threading._shutdown = lambda: None  # type: ignore[attr-defined]
+
+
+def _limit_queue_flushes(util: Any) -> None:
+    """multiprocessing waits until what was put on a queue has been read, perhaps by nobody."""
+    deadline = 0.0
+
+    def join(reference: Any) -> None:
+        nonlocal deadline
+        deadline = deadline or time.monotonic() + _FLUSH
+        if feeder := reference():
+            feeder.join(max(0, deadline - time.monotonic()))
+
+    for finalizer in list(util._finalizer_registry.values()):
+        if getattr(finalizer._callback, "__qualname__", "") == "Queue._finalize_join":
+            finalizer._callback = join
 
 
 def leave(rank: CurrentRank, code: int, at_once: bool) -> NoReturn:
