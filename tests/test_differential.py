@@ -78,6 +78,7 @@ def test_after_a_peers_failure(side_by_side, entry, scenario):
         ("waits_for_a_child_with_no_handler", []),
         ("reads_from_a_child_with_no_handler", []),
         ("joins_children_with_no_handler", []),
+        ("has_a_handler_and_runs_an_evaluation", ["-15", "saved"]),
     ],
 )
 def test_a_script_that_only_runs_the_trainer(side_by_side, scenario, expected):
@@ -124,10 +125,25 @@ def test_ctrl_c_reaches_an_awaited_trainer_but_not_what_it_starts_to_save(side_b
     assert told(jobs[0]) == told(jobs[1]) == ["saved"]
 
 
+def test_ctrl_c_does_not_spend_the_ranks_grace_on_its_child(side_by_side, entry):
+    jobs = side_by_side(entry, "habits.saves_once_ctrl_c_has_ended_a_slow_child", nprocs=1)
+    for job in jobs:
+        job.wait_for("ready", 1).signal_group(SIGINT)
+    assert jobs[0].end(STOPPING) == 130
+    jobs[1].end()
+    assert told(jobs[0]) == told(jobs[1]) == ["saved"]
+
+
+def test_a_child_that_keeps_a_rank_from_should_stop_is_ended_in_time(launch):
+    job = launch("cli", "habits.cooperates_and_runs_an_evaluation", 1, ["--shutdown-timeout=20"])
+    job.wait_for("ready", 1).signal(SIGTERM)
+    assert (job.end(STOPPING), told(job)) == (143, ["-15", "saved"]), job
+
+
 def test_a_shell_that_kills_only_its_monitor_does_not_cost_the_save(spawn):
     trainer = f"{sys.executable} {WORKLOADS}/main.py habits.trainer"
     text = f"sleep 100 & trap 'kill $m' TERM; m=$!; {trainer} & wait $! || wait $!"
-    job = spawn([*CLI, "--shutdown-timeout=16", "--no-python", "bash", "-c", text])
+    job = spawn([*CLI, "--shutdown-timeout=20", "--no-python", "bash", "-c", text])
     job.wait_for("ready", 1).signal(SIGTERM)
     assert (job.end(STOPPING), told(job)) == (143, SAVED), job
 

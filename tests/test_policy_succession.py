@@ -85,14 +85,19 @@ def test_who_below_a_rank_gets_the_signal(members, signalled):
     assert passed(story) == signalled
 
 
-def wrapper(members, how="waits", signum=SIGTERM, later=(), **rules):
-    awaits, members = m.Awaits(frozenset([1, 99]), how), (PYTHON, *members)
+def awaiting(members, which="each", reaction="raises", signum=SIGTERM, later=(), **rules):
+    awaits, members = m.Awaits(frozenset([1, 99]), which, reaction), (PYTHON, *members)
     events = [(0, e.Signalled(signum)), says(0.3, 0, awaits), (0.4, e.Surveyed(0, members, awaits))]
     events += [says(0, 0, m.Raised()), *later]
     if rules.setdefault("passes_down", True):
         events.append((0.2, e.Surveyed(0, members)))
     story = Story(events, nprocs=1, **rules)
     assert a.Survey(0, awaits) in story.of_kind(a.Survey)
+    return story
+
+
+def wrapper(*args, **options):
+    story = awaiting(*args, **options)
     return passed(story), story.times(a.Tell(0, m.Proceed()))
 
 
@@ -100,15 +105,15 @@ def test_an_awaited_child_and_its_like_get_the_signal_as_under_torchrun():
     others = [relative(3, RANK, "other"), relative(4, RANK, role="helper")]
     members = [relative(1, RANK), relative(2, RANK), *others]
     assert wrapper(members) == ([1, 2], [0.4])
-    assert wrapper(members, "kills") == ([1], [0.4])
-    assert wrapper(members, "unwinds") == ([1], [])
+    assert wrapper(members, "one") == ([1], [0.4])
+    assert wrapper(members, "one", "unwinds") == ([1], [])
     assert wrapper([saver(1, RANK, role="loader")]) == ([], [0.4])
 
 
 def test_under_start_it_needs_a_handler_unless_torch_would_have_ended_it():
     plain = [relative(1, RANK, role="helper")]
     assert wrapper(plain, passes_down=False) == ([], [0.4])
-    assert wrapper(plain, "spawned", passes_down=False) == ([1], [0.4])
+    assert wrapper(plain, "spawn", passes_down=False) == ([1], [0.4])
     assert wrapper([saver(1, RANK), saver(2, RANK)], passes_down=False)[0] == [1]
 
 
@@ -116,8 +121,15 @@ def test_the_wrappers_exception_waits_for_the_save_but_not_for_ever():
     trainer, gone = [saver(1, RANK)], [(9, e.HeirGone(1))]
     assert wrapper(trainer, later=gone) == ([1], [9])
     assert wrapper(trainer) == ([1], [27])
-    assert wrapper(trainer, "kills", SIGINT, gone) == ([1], [9])
-    assert wrapper(trainer, "waits", SIGINT, gone) == ([1], [0.4])
+    assert wrapper(trainer, "one", signum=SIGINT, later=gone) == ([1], [0.4])
+
+
+@pytest.mark.parametrize(("reaction", "at"), [("handles", 0.4), ("cooperates", 15)])
+def test_a_rank_that_works_on_is_freed_from_the_one_child_that_it_awaits(reaction, at):
+    members = [relative(1, RANK), relative(2, RANK)]
+    assert wrapper(members, "each", reaction) == ([1], [])
+    assert awaiting(members, "each", reaction).times(a.PassDown(members[0], SIGTERM)) == [at]
+    assert wrapper([saver(1, RANK)], "each", reaction, passes_down=False) == ([], [])
 
 
 def test_what_a_trainer_starts_for_its_save_is_not_signalled_at_the_ranks_end():

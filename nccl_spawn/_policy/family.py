@@ -59,15 +59,19 @@ class Family:
 
     def awaited(self, awaits: Awaits, as_torchrun: bool) -> list[Relative]:
         """start_processes signals no child, so there only a handler makes it worth the harm."""
+        works_on = awaits.reaction in ("handles", "cooperates")
+        if works_on and not as_torchrun:
+            return []
         children = [each for each in self._children[self._rank] if each.role != "loader"]
         named = [each for each in children if each.pid in awaits.pids]
-        if as_torchrun and awaits.how == "waits":  # as in `for child in children: child.wait()`
+        # As in `for child in children: child.wait()`. But a handler may have begun a save by now.
+        if as_torchrun and awaits.which == "each" and not works_on:
             kinds = {(each.role, each.runs) for each in named}
             named = [each for each in children if (each.role, each.runs) in kinds]
         found = []
         for child in named:
             branch = [child, *self._below(child)]
-            if as_torchrun or awaits.how == "spawned" or self._has_handler(branch):
+            if as_torchrun or awaits.which == "spawn" or self._has_handler(branch):
                 found += branch
         return found
 

@@ -157,7 +157,8 @@ class State(NamedTuple):
     open_surveys: int = 0
     passed_to: frozenset[tuple[int, int]] = frozenset()  # below the ranks, by pid and start time
     heirs: tuple[Relative, ...] = ()  # those of them that have a handler, and are still there
-    entrusted: tuple[Relative, ...] = ()  # left to a shell that seems to forward the signal
+    # Left for now to a shell that seems to forward the signal, or to a rank that cooperates.
+    deferred: tuple[Relative, ...] = ()
     closing_since: float | None = None
     inspection: Inspection | None = None
 

@@ -18,7 +18,7 @@ _AT_EACH_TICK = (
     stops.begin_if_due,
     delivery.pass_signals,
     succession.survey_if_due,
-    succession.doubt_shells,
+    succession.pass_deferred,
     succession.release_wrappers,
     deadlines.enforce,
     pictures.advance,

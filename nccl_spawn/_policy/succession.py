@@ -10,7 +10,7 @@ from .events import Surveyed
 from .family import Family, Relative
 from .state import RankState, State
 
-_DOUBT_SHELLS = 0.5  # of the grace. Then one that only seemed to forward has left time to save
+_PATIENCE = 0.5  # of the grace, for a deferred signal. The rest is for the save
 _LONGEST_HOLD = 0.9  # of the grace. The rest is for the wrapper's own clean-up
 
 
@@ -24,9 +24,9 @@ def is_owed(state: State, rank: RankState) -> bool:
 
 
 def on_awaits(state: State, index: int, awaits: Awaits) -> Result:
-    if not state.stop:
-        return state, (Tell(index, Proceed()),)
-    return _survey(state, Survey(index, awaits))
+    if state.stop:
+        return _survey(state, Survey(index, awaits))
+    return state, (Tell(index, Proceed()),) if awaits.reaction == "raises" else ()
 
 
 def _survey(state: State, *surveys: Survey) -> Result:
@@ -53,17 +53,17 @@ def on_surveyed(state: State, found: Surveyed) -> Result:
     family = Family(found.members, rank.pid, signum)
     if awaits := found.awaits:
         chosen = family.awaited(awaits, as_torchrun=rules.passes_down)
-        # Under torch's launchers Ctrl-C runs the wrapper's clean-up too.
-        holds = awaits.how == "kills" or signum != SIGINT
-        savers = frozenset(each.pid for each in chosen if holds and signum in each.catches)
-        if awaits.how != "unwinds":
-            state = state.with_rank(found.rank, rank._replace(held_for=savers))
+        if awaits.reaction == "cooperates":  # its step may yet end by itself
+            return state._replace(deferred=(*state.deferred, *chosen)), ()
+        if awaits.reaction == "raises":  # Ctrl-C runs its clean-up at once under torch too
+            savers = (each.pid for each in chosen if signum != SIGINT and signum in each.catches)
+            state = state.with_rank(found.rank, rank._replace(held_for=frozenset(savers)))
     else:  # a rank of ours ends its own helpers, or the sweep does
         chosen = family.below_rank(spare_helpers=rules.watchdogs)
         if rank.alive:
             wary = Family(found.members, rank.pid, signum, trusts_shells=False)
             entrusted = (each for each in wary.below_rank(rules.watchdogs) if each not in chosen)
-            state = state._replace(entrusted=(*state.entrusted, *entrusted))
+            state = state._replace(deferred=(*state.deferred, *entrusted))
     # What is below a process that has had the signal was spared then, or is part of its save.
     served = {each.pid for each in found.members if each.identity in state.passed_to}
     return _pass_down(state, (each for each in chosen if not family.descends(each, served)))
@@ -81,11 +81,11 @@ def _pass_down(state: State, chosen: Iterable[Relative]) -> Result:
     return state, tuple(PassDown(each, signum) for each in fresh)
 
 
-def doubt_shells(state: State, now: float) -> Result:
+def pass_deferred(state: State, now: float) -> Result:
     stop = state.stop
-    if not stop or not state.entrusted or now < stop.at + _DOUBT_SHELLS * stop.grace:
+    if not stop or not state.deferred or now < stop.at + _PATIENCE * stop.grace:
         return state, ()
-    return _pass_down(state._replace(entrusted=()), state.entrusted)
+    return _pass_down(state._replace(deferred=()), state.deferred)
 
 
 def release_wrappers(state: State, now: float) -> Result:

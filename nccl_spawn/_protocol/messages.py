@@ -129,12 +129,13 @@ class Raised(NamedTuple):
 
 @record
 class Awaits(NamedTuple):
-    """The stop has found the main thread waiting for these children, so they do the rank's work."""
+    """The stop has found the main thread waiting for these children."""
 
     pids: frozenset[int]
-    # In a plain wait; in subprocess.run, which answers an exception with SIGKILL; in torch's spawn;
-    # or with the exception already raised. In all but the last, the rank waits for Proceed.
-    how: Literal["waits", "kills", "spawned", "unwinds"]
+    # "one" of its children, perhaps "each" of their like in turn, or the ranks of torch's "spawn"
+    which: Literal["one", "each", "spawn"]
+    # What the main thread does about the signal. Before it "raises", it waits for Proceed.
+    reaction: Literal["raises", "unwinds", "handles", "cooperates"]
 
 
 @record

@@ -56,9 +56,21 @@ class PendingException:
             self.signum = signum
             self._interrupt = not cooperates and not self._has_failed and self._raised is None
             self._send(Taken(signum, ours=True))
+            if cooperates:
+                wrapping.name_children("cooperates")
         elif self._acts_again and not cooperates:
             self._interrupt = self._insists = True
         self._acts_again = False
+
+    def on_handled(self, signum: int) -> None:
+        """A handler of the user's is about to run. A later signal may find it in its save."""
+        is_first = self.handled_by_user is None and not self.has_stopped
+        self.handled_by_user = signum
+        self._send(Taken(signum, ours=False, at=time.monotonic()))
+        if is_first:
+            wrapping.name_children("handles")
+        if self._exit:
+            self.deliver()
 
     def on_default_restored(self) -> None:
         """Our handler acts once. But a script that then sets the default means to die by it."""
@@ -109,10 +121,6 @@ class PendingException:
         """After a failure its exit handlers are its clean-up, which a stop does not cut short."""
         self._has_ended, self._has_failed = True, failed
         self._interrupt = self._exit = False
-
-    def deliver_if_aborted(self) -> None:
-        if self._exit:
-            self.deliver()
 
     def deliver(self, frame: FrameType | None = None) -> None:
         """Raise what is due. If now is a bad moment, the watchdog's next nudge tries again."""

@@ -8,7 +8,7 @@ import os
 import sys
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 from .._protocol.messages import Awaits
 from .._system.pristine import select
@@ -36,12 +36,19 @@ def let_children_stop() -> None:
                     pipes.unregister(fd)
 
 
+def name_children(reaction: Literal["handles", "cooperates"]) -> None:
+    """Call on the main thread, as a signal comes that will not end its wait."""
+    awaits = _awaited(_calls(sys._getframe(), _suspended_script()))
+    if awaits and current.rank:
+        current.rank.send(awaits._replace(reaction=reaction))
+
+
 def behind_an_exception(top: FrameType | None) -> Awaits | None:
     """For the end of a `with Popen`. A child that was fed through a pipe may be writing a save."""
     frame = _calls(top).get(("subprocess", "__exit__"))
     known = frame.f_locals if frame else {}
     if known.get("exc_type") and known["self"].stdin is None:
-        return Awaits(frozenset([known["self"].pid]), "unwinds")
+        return Awaits(frozenset([known["self"].pid]), "one", "unwinds")
     return None
 
 
@@ -67,13 +74,13 @@ def _awaited(calls: _Calls) -> Awaits | None:
         return frozenset(child.pid for child in children)
 
     if frame := calls.get(("torch.multiprocessing.spawn", "join")):
-        return Awaits(pids(*frame.f_locals["self"].processes), "spawned")
+        return Awaits(pids(*frame.f_locals["self"].processes), "spawn", "raises")
     if frame := calls.get(("subprocess", "communicate")) or calls.get(("subprocess", "wait")):
-        kills = ("subprocess", "run") in calls or ("subprocess", "call") in calls
-        return Awaits(pids(frame.f_locals["self"]), "kills" if kills else "waits")
+        is_alone = ("subprocess", "run") in calls or ("subprocess", "call") in calls
+        return Awaits(pids(frame.f_locals["self"]), "one" if is_alone else "each", "raises")
     frame = calls.get(("multiprocessing.process", "join"))
     if frame and frame.f_locals["timeout"] is None:  # a loader joins its workers with one
-        return Awaits(pids(frame.f_locals["self"]), "waits")
+        return Awaits(pids(frame.f_locals["self"]), "each", "raises")
     return None
 
 

@@ -267,6 +267,7 @@ def trainer(rank=0):
 
 
 TRAINER = [sys.executable, "-c", "import habits; habits.trainer()"]
+EVALUATION = [sys.executable, "-c", "import events; events.emit('ready'); events.idle()"]
 
 
 @peer_fails
@@ -282,15 +283,13 @@ def runs_the_trainer():
 
 @peer_fails
 def waits_for_a_child_with_no_handler():
-    code = "import habits; habits.work()"
-    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as child:
+    with subprocess.Popen(EVALUATION, stdout=subprocess.PIPE) as child:
         child.communicate()
 
 
 @peer_fails
 def reads_from_a_child_with_no_handler():
-    worker = [sys.executable, "-c", "import habits; habits.work()"]
-    with subprocess.Popen(worker, stdout=subprocess.PIPE) as child:
+    with subprocess.Popen(EVALUATION, stdout=subprocess.PIPE) as child:
         for line in child.stdout:
             print(line)
 
@@ -341,6 +340,31 @@ def collects_the_trainers_output_in_finally():
         child.communicate()
     finally:
         tell(str(len(child.communicate()[0])))
+
+
+@peer_fails
+def has_a_handler_and_runs_an_evaluation():
+    upload = [sys.executable, "-c", "import habits; habits.save()"]
+    uploads = []
+    signal.signal(SIGTERM, lambda *_: uploads.append(subprocess.Popen(upload)))
+    tell(subprocess.Popen(EVALUATION).wait())
+    uploads[0].wait()
+
+
+def cooperates_and_runs_an_evaluation(rank):
+    from nccl_spawn import should_stop
+
+    while not should_stop():
+        tell(subprocess.run(EVALUATION).returncode)
+    save()
+
+
+def saves_once_ctrl_c_has_ended_a_slow_child(rank):
+    code = f"import signal; signal.signal(2, lambda *_: None); {EVALUATION[-1]}"
+    try:
+        subprocess.run([sys.executable, "-c", code])
+    finally:
+        save()
 
 
 def waits_for_a_trainer_that_uploads(rank):

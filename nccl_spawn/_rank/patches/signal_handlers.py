@@ -9,8 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..._protocol.messages import Handlers, Taken
-from ..._system.pristine import time
+from ..._protocol.messages import Handlers
 from ..._system.signals import DUMP, NUDGE, SHOW, STOPS
 from .. import current
 from ..current import CurrentRank
@@ -27,9 +26,7 @@ class _UsersHandler:
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
         if rank := current.rank:
-            rank.pending.handled_by_user = signum
-            rank.send(Taken(signum, ours=False, at=time.monotonic()))
-            rank.pending.deliver_if_aborted()
+            rank.pending.on_handled(signum)
         self.handler(signum, frame)
 
 
