@@ -29,6 +29,7 @@ AFTER_A_FAILURE = {
     "leaves_its_save_to_a_timer": (["saved"],),
     "leaves_its_save_to_an_event_loop": (["saved"],),
     "spawns_its_own_ranks": ([],),
+    "is_still_spawning_its_own_ranks": ([],),
     # SIGTERM raises, so clean-up runs.
     "restores_every_handler": ([], ["finally"]),
     "saves_in_except": ([], ["saved"]),

@@ -15,6 +15,7 @@ from .._system.pristine import select
 from . import current
 
 _SUBPROCESS = ("subprocess", "gevent.subprocess", "eventlet.green.subprocess")
+_SPAWN = "torch.multiprocessing.spawn"
 _Calls = dict[tuple[str, str], FrameType]
 
 
@@ -71,10 +72,13 @@ def _suspended_script() -> FrameType | None:
 
 def _awaited(calls: _Calls) -> Awaits | None:
     def pids(*children: Any) -> frozenset[int]:
-        return frozenset(child.pid for child in children)
+        return frozenset(child.pid for child in children if child and child.pid)
 
-    if frame := calls.get(("torch.multiprocessing.spawn", "join")):
+    if frame := calls.get((_SPAWN, "join")):
         return Awaits(pids(*frame.f_locals["self"].processes), "spawn", "raises")
+    if frame := calls.get((_SPAWN, "start_processes")):  # on its way to the join
+        latest = calls.get((_SPAWN, "start_process"), frame).f_locals.get("process")
+        return Awaits(pids(*frame.f_locals.get("processes", ()), latest), "spawn", "raises")
     if frame := calls.get(("subprocess", "communicate")) or calls.get(("subprocess", "wait")):
         is_alone = ("subprocess", "run") in calls or ("subprocess", "call") in calls
         return Awaits(pids(frame.f_locals["self"]), "one" if is_alone else "each", "raises")

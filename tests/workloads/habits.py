@@ -19,6 +19,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 from signal import SIG_DFL, SIGHUP, SIGINT, SIGQUIT, SIGTERM
 from unittest import mock
 
@@ -294,10 +295,16 @@ def reads_from_a_child_with_no_handler():
             print(line)
 
 
+def once_joined(target):
+    """A fork can get going before its parent has returned from start()."""
+    events.wait(lambda: "State:\tS" in Path(f"/proc/{os.getppid()}/status").read_text())
+    target()
+
+
 @peer_fails
 def joins_children_with_no_handler():
     fork = multiprocessing.get_context("fork")
-    children = [fork.Process(target=idle), fork.Process(target=lambda: (time.sleep(1), work()))]
+    children = [fork.Process(target=idle), fork.Process(target=once_joined, args=[work])]
     for child in children:
         child.start()
     for child in children:
@@ -315,7 +322,8 @@ def kills_the_trainer_in_finally():
 
 @peer_fails
 def joins_a_daemon_that_trains():
-    (child := multiprocessing.get_context("fork").Process(target=trainer, daemon=True)).start()
+    fork = multiprocessing.get_context("fork")
+    (child := fork.Process(target=once_joined, args=[trainer], daemon=True)).start()
     child.join()
 
 
@@ -425,6 +433,14 @@ def waits_to_be_stopped(rank):
 def spawns_its_own_ranks():
     import torch.multiprocessing as mp
 
+    mp.start_processes(waits_to_be_stopped, start_method="fork")
+
+
+@peer_fails
+def is_still_spawning_its_own_ranks():
+    import torch.multiprocessing as mp
+
+    sys.modules[mp.start_processes.__module__].ProcessContext = lambda *_: events.idle()
     mp.start_processes(waits_to_be_stopped, start_method="fork")
 
 
