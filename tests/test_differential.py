@@ -30,6 +30,7 @@ AFTER_A_FAILURE = {
     "leaves_its_save_to_an_event_loop": (["saved"],),
     "spawns_its_own_ranks": ([],),
     "is_still_spawning_its_own_ranks": ([],),
+    "is_in_a_fork_hook_of_its_own_spawn": ([],),
     # SIGTERM raises, so clean-up runs.
     "restores_every_handler": ([], ["finally"]),
     "saves_in_except": ([], ["saved"]),

@@ -35,7 +35,7 @@ class PendingException:
         self._exit = False  # NCCL was aborted, and the main thread has not been told
         self._raised: int | None = None
         self._has_ended = self._has_failed = self._insists = False
-        self._acts_again = self._threads_are_idle = False
+        self._acts_again = self._threads_are_idle = self._was_dropped = False
         self._delays = 0
         self._held_for: int | None = None
         self._unwinding: tuple[int, Failure] | None = None
@@ -88,6 +88,7 @@ class PendingException:
     def on_swallowed(self, error: BaseException | None) -> None:
         """Python has dropped what we raised."""
         loop_watch.uninstall()
+        self._was_dropped = True
         if communicators.aborted and isinstance(error, SystemExit):
             self._exit = True
         else:
@@ -135,8 +136,8 @@ class PendingException:
         signum = self.signum or signal.SIGTERM
         # After an abort tensors hold garbage, and `except KeyboardInterrupt: save()` must not run.
         keyboard = signum == signal.SIGINT and not self._exit
-        is_first = self._raised is None and not self._exit
-        self._interrupt = self._exit = False
+        is_first = (self._raised is None or self._was_dropped) and not self._exit
+        self._interrupt = self._exit = self._was_dropped = False
         if self.counts_when_raised is None:
             self.counts_when_raised = communicators.counts()
         if not self._is_cleaning_up():

@@ -23,7 +23,10 @@ def let_children_stop() -> None:
     """Call on the main thread, before raising."""
     rank, calls = current.rank, _calls(sys._getframe(), _suspended_script())
     awaits = _awaited(calls)
-    if rank is None or awaits is None or not rank.send(awaits):
+    if rank is None or awaits is None:
+        return
+    rank.may_raise = False
+    if not rank.send(awaits):
         return
     pipes, output = select.poll(), _unread_pipes(calls)
     for fd in output:

@@ -445,6 +445,14 @@ def is_still_spawning_its_own_ranks():
 
 
 @peer_fails
+def is_in_a_fork_hook_of_its_own_spawn():
+    import torch.multiprocessing as mp
+
+    os.register_at_fork(after_in_parent=events.idle)  # Python drops what is raised there
+    mp.start_processes(waits_to_be_stopped, start_method="fork")
+
+
+@peer_fails
 def handles_in_c():
     stop = []
     handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(stop.append)
