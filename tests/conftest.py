@@ -4,8 +4,13 @@ import textwrap
 
 import pytest
 
+import hardware
 import simulation
-from harness import CLI, Job, command, free_port
+from harness import CLI, Job, command, free_port, meeting
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulate-gpu", action="store_true", help="for the tests marked gpu")
 
 
 @pytest.fixture
@@ -59,11 +64,39 @@ def cli(spawn, write):
     return start
 
 
+@pytest.fixture
+def node(spawn, tmp_path):
+    """Start node N of a job. All share one file of events."""
+    port = free_port()
+
+    def start(
+        number, backend, work, nprocs=1, flags=(), nodes=2, host="127.0.0.1", prefix=(), env=None
+    ):
+        flags = [*meeting(backend, number, host, port, nodes), "--report=report.json", *flags]
+        argv = (
+            command("cli", work, nprocs, flags) if isinstance(work, str) else [*CLI, *flags, work]
+        )
+        return spawn([*prefix, *argv], events=tmp_path / "events", env=env)
+
+    start.port = port
+    return start
+
+
 @pytest.fixture(scope="session")
 def sim(tmp_path_factory):
     if not simulation.is_available():
         pytest.skip("needs a CUDA 13 build of torch, such as torch==2.14.1")
     return simulation.build(tmp_path_factory.mktemp("sim"))
+
+
+@pytest.fixture(scope="session")
+def gpu(request):
+    """The variables for NCCL on the machine's GPUs, or with --simulate-gpu on one simulated GPU."""
+    if request.config.getoption("--simulate-gpu"):
+        return {**hardware.SIMULATED, **request.getfixturevalue("sim")}
+    if problem := hardware.problem():
+        pytest.skip(problem)
+    return hardware.REAL
 
 
 @pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.sim)])

@@ -52,6 +52,13 @@ def needs(module):
         pytest.skip(f"needs {module}, from the `clients` extra")
 
 
+def needs_backend(name):
+    import pytest
+
+    if name != "nccl" and pytest.importorskip("torch").__version__ < (2, 14):
+        pytest.skip(f"{name} came with torch 2.14")
+
+
 def told(job, rank=None):
     """What a workload gave to habits.tell()."""
     return [each["what"] for each in job.events("told") if rank in (None, each["rank"])]
@@ -78,6 +85,24 @@ def command(entry, workload, nprocs=2, flags=(), options=None):
         launcher = CLI if entry == "cli" else TORCHRUN
         return [*launcher, f"--nproc-per-node={nprocs}", *flags, *script]
     return [sys.executable, *script, entry, str(nprocs), json.dumps(options or {})]
+
+
+def meeting(backend, node, host, port, nodes=2):
+    if backend == "static":
+        return [
+            f"--nnodes={nodes}",
+            f"--node-rank={node}",
+            f"--master-addr={host}",
+            f"--master-port={port}",
+        ]
+    options = f"is_host={int(node == 0)},last_call_timeout=1,keep_alive_interval=1"
+    return [
+        f"--nnodes={nodes}",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint={host}:{port}",
+        "--rdzv-id=j",
+        f"--rdzv-conf={options}",
+    ]
 
 
 class Job:

@@ -6,7 +6,7 @@ from signal import SIGINT, SIGTERM
 import pytest
 
 from faults import FAULTS, kill_group, kill_launcher, kill_pythons
-from harness import ENTRIES, STOPPING
+from harness import ENTRIES, STOPPING, needs_backend
 
 
 def check_freed_by_abort(job, entry):
@@ -67,12 +67,17 @@ CHECKS = {
 }
 
 
+ROWS = [pytest.param(f, "0", id=f.name, marks=[pytest.mark.sim] * f.nccl) for f in FAULTS]
+ROWS += [
+    pytest.param(f, "1", id=f"{f.name}-network", marks=pytest.mark.sim) for f in FAULTS if f.nccl
+]
+
+
 @pytest.mark.parametrize("entry", ENTRIES)
-@pytest.mark.parametrize(
-    "fault", [pytest.param(f, id=f.name, marks=[pytest.mark.sim] * f.nccl) for f in FAULTS]
-)
-def test_fault(launch, request, entry, fault):
+@pytest.mark.parametrize(("fault", "network"), ROWS)
+def test_fault(launch, request, entry, fault, network):
     env = {"JOB_BACKEND": "nccl", **request.getfixturevalue("sim")} if fault.nccl else {}
+    env["NCCL_SIM_REMOTE_ERROR"] = network
     if "saves_behind" in fault.workload and pytest.importorskip("torch").__version__ >= (2, 16):
         pytest.skip("this torch.save releases the GIL, so the rank is freed")
     job = launch(entry, fault.workload, env=env)
@@ -138,6 +143,7 @@ def test_a_rank_waiting_in_init_is_freed(launch):
 @pytest.mark.parametrize("name", ["nccl2", "nccl-lazy"])
 @pytest.mark.parametrize("workload", ["ddp.stuck", "ddp.stuck_in_three"])
 def test_torchs_newer_nccl_backends_are_freed_too(launch, sim, name, workload):
+    needs_backend(name)
     job = launch("cli", workload, env={"JOB_BACKEND": name, **sim}).wait_for("ready")
     time.sleep(0.5)  # the moment is the input here: once rank 1 is inside its read
     job.signal_group(SIGINT)

@@ -10,45 +10,9 @@ from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 import psutil
 import pytest
 
-from harness import CLI, STOPPING, TORCHRUN, command, free_port, until
+from harness import CLI, STOPPING, TORCHRUN, free_port, meeting, until
 
 BACKENDS = ["static", "c10d"]
-
-
-def meeting(backend, node, host, port, nodes=2):
-    if backend == "static":
-        return [
-            f"--nnodes={nodes}",
-            f"--node-rank={node}",
-            f"--master-addr={host}",
-            f"--master-port={port}",
-        ]
-    options = f"is_host={int(node == 0)},last_call_timeout=1,keep_alive_interval=1"
-    return [
-        f"--nnodes={nodes}",
-        "--rdzv-backend=c10d",
-        f"--rdzv-endpoint={host}:{port}",
-        "--rdzv-id=j",
-        f"--rdzv-conf={options}",
-    ]
-
-
-@pytest.fixture
-def node(spawn, tmp_path):
-    """Start node N of a job. All share one file of events."""
-    port = free_port()
-
-    def start(
-        number, backend, work, nprocs=1, flags=(), nodes=2, host="127.0.0.1", prefix=(), env=None
-    ):
-        flags = [*meeting(backend, number, host, port, nodes), "--report=report.json", *flags]
-        argv = (
-            command("cli", work, nprocs, flags) if isinstance(work, str) else [*CLI, *flags, work]
-        )
-        return spawn([*prefix, *argv], events=tmp_path / "events", env=env)
-
-    start.port = port
-    return start
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

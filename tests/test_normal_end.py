@@ -146,10 +146,14 @@ def test_a_rank_killed_inside_its_own_destroy_is_a_failure(cli):
 
 @pytest.mark.sim
 @both
-def test_exit_with_an_unmatched_collective_ends_and_names_the_rank(launch, nccl, entry):
+def test_exit_with_an_unmatched_collective_fails_and_names_the_rank(launch, nccl, entry):
     job = launch(entry, "ddp.unmatched_at_exit", env=nccl).wait_for("ready")
-    assert job.end(STOPPING) == 0
-    assert re.findall(r"rank (\d) ended with an unfinished NCCL collective", job.err) == ["1"]
+    assert job.end(STOPPING) == 1
+    named = re.findall(r"rank (\d) \S+ \S+ ended with an unfinished NCCL collective", job.err)
+    assert named == ["1"]
+    assert (job.report["cause"]["kind"], job.report["cause"]["rank"]) == ("failure", 1)
+    assert [rank["end"] for rank in job.report["ranks"]] == ["finished", "hung"]
+    assert all("unfinished NCCL" in error["text"] for error in job.events("error"))
 
 
 @pytest.mark.sim

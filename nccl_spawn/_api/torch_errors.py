@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from .._policy.actions import Action, Kill, Send
-from .._policy.blame import LOST_RESULT
+from .._policy.blame import LOST_RESULT, UNFINISHED
 from .._policy.outcome import Outcome, RankEnd
 from .._policy.state import State
 from .._report import last_screen, wording
@@ -59,6 +59,8 @@ def _of_rank(rank: RankEnd) -> BaseException:
     else:
         name = signals.name(-code) if code < 0 else None
         how = f"signal {name}" if name else LOST_RESULT if lost else f"exit code {code}"
+        if rank.summary == UNFINISHED:
+            how += f", after {UNFINISHED}"
         if rank.traceback:
             how += f", after this error:\n{last_screen.error_behind_exit(rank)}"
         error = ProcessExitedException(

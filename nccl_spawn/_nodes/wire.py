@@ -6,8 +6,8 @@ from typing import Any
 from .._policy.events import NodeLost, NodeSaid
 from .._policy.outcome import Blame, Cause, Outcome, RankEnd
 from .._policy.state import NodeView, Peer
-from .._protocol.groups import Counts, GroupKey
-from .._protocol.messages import Frame, Progress
+from .._protocol.groups import Counts, GroupKey, Groups
+from .._protocol.messages import Frame, Progress, Why
 from .._report import wording
 from .._system.sweep import Leftover
 
@@ -24,15 +24,17 @@ def encode(news: News) -> bytes:
     ]
     end = view.end and [view.end.causes, list(map(_clipped, view.end.ranks)), view.end.survivors]
     fields = ["said", news.node, view.stop, view.closing, peers, view.steps, end]
-    return json.dumps(fields).encode() + b"\n"
+    fields += view.round, view.why, view.marked
+    return json.dumps(fields, default=list).encode() + b"\n"
 
 
 def decode(line: bytes | bytearray) -> News:
     kind, *fields = json.loads(line)
     if kind == "lost":
         return NodeLost(*fields)
-    node, stop, closing, peers, steps, end = fields
+    node, stop, closing, peers, steps, end, number, why, marked = fields
     view = NodeView(stop, closing, tuple(_peer(*each) for each in peers), steps)
+    view = view._replace(round=number, why=why and Why(*why), marked=marked)
     return NodeSaid(node, view._replace(end=end and _outcome(*end)))
 
 
@@ -42,6 +44,10 @@ def _listed(counts: Counts | None) -> list[Any] | None:
 
 def _counts(listed: list[Any]) -> Counts:
     return {GroupKey(*key): count for key, count in listed}
+
+
+def _groups(listed: Any) -> Groups:
+    return frozenset(GroupKey(*key) for key in listed)
 
 
 def _clipped(rank: RankEnd) -> RankEnd:
@@ -54,7 +60,9 @@ def _clipped(rank: RankEnd) -> RankEnd:
 
 def _peer(alive: bool, counts: Any, left: bool, interrupted: Any, *rest: Any) -> Peer:
     reached = None if interrupted is None else _counts(interrupted)
-    return Peer(alive, Progress(_counts(counts), left, reached, *rest))
+    progress = Progress(_counts(counts), left, reached, *rest)
+    inside, used = _groups(progress.inside), _groups(progress.used)
+    return Peer(alive, progress._replace(inside=inside, used=used))
 
 
 def _outcome(causes: Any, ranks: Any, survivors: Any) -> Outcome:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from .._protocol.abort_mark import Mark
 from .._protocol.messages import Awaits, Stack
 from .._protocol.records import record
 from .family import Relative
@@ -87,8 +88,13 @@ class Notice(NamedTuple):
 
 
 @record
-class NameUnfinished(NamedTuple):
-    """Say that a rank has ended with a collective that no peer will enter."""
+class SetMark(NamedTuple):
+    mark: Mark
+
+
+@record
+class Nudge(NamedTuple):
+    """Have the rank's main thread read the mark before it runs any more Python."""
 
     rank: int
 
@@ -109,7 +115,8 @@ class Finish(NamedTuple):
 Action = (
     (Begin | Send | Tell | Kill | Dump | ReadDump | CountSteps | SetLastStep)
     | (Survey | PassDown)
-    | (Show | Notice | NameUnfinished)
+    | (SetMark | Nudge)
+    | (Show | Notice)
     | (Share | Finish)
 )
 Result = tuple[State, tuple[Action, ...]]

@@ -10,6 +10,11 @@ from .state import Death, RankState, State
 # A scheduler that signals every pid may reach a rank's own handler this long before it reaches us.
 _SAME_SIGNAL = 0.5
 LOST_RESULT = "exit code 0 but no result: it called os._exit or exec, or closed our descriptors"
+UNFINISHED = "an unfinished NCCL collective, which had to be aborted"
+_UNFINISHED: dict[str, tuple[End, Blame, None]] = {
+    "own": ("hung", Blame.OWN, None),
+    "echo": ("stopped", Blame.COMMUNICATION, None),
+}
 
 
 def is_blamed(state: State, rank: RankState) -> bool:
@@ -32,8 +37,13 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
     if blame == Blame.OWN and failure and failure.communication:
         blame = Blame.COMMUNICATION
     # A crash is never a way of obeying a stop, unless we have aborted under its feet.
-    crashed = end == "signalled" and rank.ready and rank.abort_at is None
-    if blame != Blame.NONE and not crashed and at >= _reached_at(state, rank):
+    crashed = end == "signalled" and rank.ready and rank.forced_at is None
+    if (
+        blame != Blame.NONE
+        and not crashed
+        and not rank.unfinished
+        and at >= _reached_at(state, rank)
+    ):
         blame = Blame.AFTER_STOP
     # A rank that went on to fail by itself did not do so where it was last seen.
     by_itself = end in ("raised", "exited", "signalled")
@@ -49,12 +59,12 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         exit_code=failure.exit_code if failure else code,
         blame=blame,
         at=at + state.epoch,
-        summary=failure.summary if failure else _exit_text(end, code),
+        summary=failure.summary if failure else _exit_text(rank, end),
         traceback=failure.traceback if failure else "",
         notes=notes,
         stack=death.crash or (failure.frames if failure else () if by_itself else rank.last_seen),
         peak_memory=death.peak_memory,
-        aborted=rank.aborted,
+        aborted=rank.spoiled or bool(rank.cut),
         host=state.rules.host,
     )
 
@@ -76,14 +86,10 @@ def _code(rank: RankState) -> int:
 def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None]:
     code, stop = _code(rank), state.stop
     killed = rank.killed_at is not None and code == -SIGKILL
-
-    def hung(forced_at: float | None) -> bool:
-        """With no stop, we use force only on ranks that are all in teardown."""
-        return forced_at is not None and (stop is None or forced_at < stop.at)
-
     if rank.ended and rank.ended.interrupted:
-        obeyed = rank.ended_in_stop and not hung(rank.abort_at)
-        return ("stopped", Blame.NONE, None) if obeyed else ("hung", Blame.OWN, None)
+        if rank.unfinished:
+            return _UNFINISHED[rank.unfinished]
+        return ("stopped", Blame.NONE, None) if rank.ended_in_stop else ("hung", Blame.OWN, None)
     # What was in flight in destroy counts only if the rank never got to say more.
     failure = rank.ended.failure if rank.ended else rank.unwinding if killed else None
     if failure:
@@ -92,18 +98,24 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
             Blame.OWN,
             failure,
         )
+    if rank.unfinished and (code == 0 or killed):
+        return _UNFINISHED[rank.unfinished]
     if code == 0:
         lost = state.rules.needs_results and not rank.ended
         return ("exited", Blame.OWN, None) if lost else ("finished", Blame.NONE, None)
     if killed:
-        unfinished = not rank.ended and hung(rank.killed_at)
-        return ("hung", Blame.OWN, None) if unfinished else ("killed", Blame.NONE, None)
+        # With no stop, we kill only ranks that are all in teardown.
+        hung = not rank.ended and (stop is None or (rank.killed_at or 0) < stop.at)
+        return ("hung", Blame.OWN, None) if hung else ("killed", Blame.NONE, None)
     if stop and rank.ended_in_stop and -code == stop.signum and (rank.signalled or rank.heard):
         return "stopped", Blame.NONE, None
     return ("signalled" if code < 0 else "exited"), Blame.OWN, None
 
 
-def _exit_text(end: End, code: int) -> str:
+def _exit_text(rank: RankState, end: End) -> str:
+    code = _code(rank)
+    if rank.unfinished and end in ("hung", "stopped"):
+        return UNFINISHED if end == "hung" else "NCCL work that another rank aborted"
     if end == "exited" and code == 0:
         return LOST_RESULT
     return f"signal {signals.name(-code)}" if code < 0 else f"exit code {code}"

@@ -1,13 +1,15 @@
-"""When a rank is aborted, when it is due to be killed, and when it may exit."""
+"""When a rank must be freed, when it is due to be killed, and when it may exit."""
 
-from .._protocol.messages import Abort, Insist, Release
+from .._protocol.groups import Groups, of_backend
+from .._protocol.messages import Insist, Release, Why
 from .._system.signals import STOPS
-from . import other_nodes
-from .actions import Action, NameUnfinished, Result, Tell
+from . import force, other_nodes
+from .actions import Action, Result, Tell
 from .state import RankState, State
-from .waits import Stranding
+from .waits import Activity, Stranding
 
 AFTER_ABORT = 3.0
+LAST_CHANCE = 1.0
 
 
 def enforce(state: State, now: float) -> Result:
@@ -18,31 +20,27 @@ def enforce(state: State, now: float) -> Result:
     since = state.stop.at if state.stop else state.closing_since
     if since is None:
         return state, ()
-    stranding = Stranding(other_nodes.all_peers(state))
+    peers = other_nodes.all_peers(state)
+    stranding, activity = Stranding(peers), Activity.of(peers)
+    if activity.used or activity.threads or activity.saving:
+        state = state._replace(worked_at=now)
+    scene = force.Scene(now, since, stranding, activity, state.worked_at)
     ranks = list(state.ranks)
     actions: list[Action] = []
     for index, rank in enumerate(ranks):
         if not rank.alive or rank.killed_at is not None:
             continue
-        stranded = stranding.backends_of(rank.progress)
+        stranded = stranding.groups_of(rank.progress) - of_backend("gloo", activity.used)
         if bool(stranded) != (rank.stranded_since is not None):
             rank = rank._replace(stranded_since=now if stranded else None)
-        abort_time, kill_time = _times(state, rank, since, stranded)
-        if rank.overdue != (state.impatient or now >= kill_time):
+        if rank.overdue != (state.impatient or now >= _kill_time(state, rank, scene)):
             rank = rank._replace(overdue=not rank.overdue)
         if _holds_up_the_stop(state, rank, now):
             rank = rank._replace(insisted=True)
             actions.append(Tell(index, Insist()))
-        if rank.overdue:
-            pass
-        elif rank.abort_at is None and now >= abort_time:
-            rank = rank._replace(abort_at=now)
-            actions.append(Tell(index, Abort()))
-            if not state.stop and rank.progress.busy:
-                actions.append(NameUnfinished(state.number(index)))
-        elif not rank.cut and "gloo" in stranded and now >= _stranded_deadline(state, rank):
-            rank = rank._replace(cut=True)
-            actions.append(Tell(index, Abort(gloo_only=True)))
+        if not rank.overdue and (why := _need(state, rank, scene, stranded)):
+            rank, cut = force.free(rank, why._replace(rank=state.number(index)), stranded, scene)
+            actions += [Tell(index, cut)] if cut else []
         ranks[index] = rank
     return state._replace(ranks=tuple(ranks)), tuple(actions)
 
@@ -58,17 +56,18 @@ def _watch_closing(state: State, now: float) -> State:
     return state._replace(closing_since=None, ranks=ranks)
 
 
+def _margin(grace: float, at_work: bool) -> float:
+    """The end of the grace that is kept for `finally`. Less, if it is taken from a save."""
+    return min(LAST_CHANCE, grace / 10) if at_work else min(AFTER_ABORT, grace / 3)
+
+
 def _holds_up_the_stop(state: State, rank: RankState, now: float) -> bool:
-    """It may be saving after a failure, or have caught the error and be working on in `except`."""
-    stop = state.stop
-    if not stop or stop.reason == "failure" or rank.insisted or rank.ended or not rank.unwinding:
+    """Its exception waits for a save, or for an `except` in which it may be working on."""
+    stop, saving = state.stop, rank.progress.saving
+    if not stop or rank.insisted or rank.ended:
         return False
-    return now >= stop.at + stop.grace - min(AFTER_ABORT, stop.grace / 3)
-
-
-def _stranded_deadline(state: State, rank: RankState) -> float:
-    assert rank.stranded_since is not None
-    return rank.stranded_since + state.rules.settings.abort_after
+    handling = rank.unwinding and stop.reason != "failure"
+    return bool(saving or handling) and now >= stop.at + stop.grace - _margin(stop.grace, saving)
 
 
 def _handles(rank: RankState, signum: int) -> bool:
@@ -77,25 +76,42 @@ def _handles(rank: RankState, signum: int) -> bool:
     return unheard or signum in rank.handlers | rank.handled or signum not in STOPS
 
 
-def _times(state: State, rank: RankState, since: float, stranded: set[str]) -> tuple[float, float]:
-    """When to abort the rank's communicators, and when to kill it."""
-    stop, settings = state.stop, state.rules.settings
-    grace = stop.grace if stop else settings.shutdown_timeout
-    if rank.failed:  # a short grace_period is for the peers, not for the failed rank's own exit
-        grace = max(grace, settings.shutdown_timeout)
-    deadline = since + grace
-    drained = since + max(grace / 3, settings.abort_after)
-    deaf = stop and not (rank.taken or rank.ended or rank.cooperates or _handles(rank, stop.signum))
-    if deaf and not rank.teardown:
-        working_until = since if "nccl" in stranded else max(since, rank.busy_at)
-        kill_time = deadline if rank.abort_at is None else rank.abort_at + AFTER_ABORT
-        return min(working_until + settings.abort_after, drained), min(kill_time, deadline)
-    abort_time = deadline - min(AFTER_ABORT, grace / 3)
-    if "nccl" in stranded:
-        abort_time = min(abort_time, _stranded_deadline(state, rank))
-    elif stop and rank.teardown and rank.progress.busy:
-        abort_time = min(abort_time, drained)
-    return abort_time, deadline
+def is_deaf(state: State, rank: RankState) -> bool:
+    """Whether it has not taken the stop's signal, and has no good reason."""
+    listens = rank.taken or rank.ended or rank.cooperates or rank.teardown or rank.progress.saving
+    return state.stop is not None and not listens and not _handles(rank, state.stop.signum)
+
+
+def grace_of(state: State, rank: RankState) -> float:
+    timeout = state.rules.settings.shutdown_timeout
+    grace = state.stop.grace if state.stop else timeout
+    # A short grace_period is for the peers, not for the failed rank's own exit.
+    return max(grace, timeout) if rank.failed else grace
+
+
+def _need(state: State, rank: RankState, scene: force.Scene, stranded: Groups) -> Why | None:
+    """Why the rank must be freed now, if it must."""
+    now, since, activity = scene.now, scene.since, scene.activity
+    grace, patience = grace_of(state, rank), state.rules.settings.abort_after
+    drained = since + max(grace / 3, patience)
+    at_work = state.stop is not None and (activity.mains or activity.threads or activity.saving)
+    if now >= since + grace - _margin(grace, at_work):
+        return Why("grace")
+    if is_deaf(state, rank):
+        working_until = since if of_backend("nccl", stranded) else max(since, rank.busy_at)
+        return Why("deaf") if now >= min(working_until + patience, drained) else None
+    if rank.stranded_since is not None and now >= rank.stranded_since + patience:
+        return Why("stranded")
+    if state.stop and rank.teardown and rank.progress.busy and now >= drained:
+        return Why("draining")
+    return None
+
+
+def _kill_time(state: State, rank: RankState, scene: force.Scene) -> float:
+    deadline = scene.since + grace_of(state, rank)
+    if rank.spent_at is None or not is_deaf(state, rank) or not scene.is_quiet:
+        return deadline
+    return min(deadline, max(rank.spent_at, force.last_effect(rank)) + AFTER_ABORT)
 
 
 def release(state: State, now: float) -> Result:

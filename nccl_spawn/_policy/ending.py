@@ -26,9 +26,10 @@ def sweep_if_due(state: State, now: float) -> Result:
 def on_cleared(state: State, cleared: Cleared, now: float) -> State:
     state = state._replace(phase="concluding", swept_at=now, epoch=cleared.epoch)
     ends = blame.judge_all(state, now)
-    return state._replace(
-        swept=Outcome((), ends, cleared.leftovers, cleared.survivors, cleared.gpus)
-    )
+    # Freeing a GPU's memory can take a killed rank seconds. If it never dies, it is a survivor.
+    dying = {rank.pid for rank in state.ranks if rank.killed_at is not None}
+    leftovers = tuple(each for each in cleared.leftovers if each.pid not in dying)
+    return state._replace(swept=Outcome((), ends, leftovers, cleared.survivors, cleared.gpus))
 
 
 def finish_if_due(state: State, now: float) -> Result:

@@ -10,6 +10,7 @@ from .outcome import Cause, Outcome
 from .state import NodeView, Peer, State
 
 _VANISHED = Peer(False, Progress({}))
+_ANY_ROUND = 2**31
 
 
 def on_event(state: State, event: NodeSaid | NodeLost | NodeWaits, now: float) -> Result:
@@ -23,7 +24,7 @@ def on_event(state: State, event: NodeSaid | NodeLost | NodeWaits, now: float) -
         case NodeLost(node, at, how):
             cause = Cause("lost", at, text=f"node {node} {how}")
             state = state._replace(lost={node: cause, **state.lost})
-            if _losses(state):
+            if losses(state):
                 return stops.begin(state, "lost", SIGTERM, now)
         case NodeWaits() if _is_worth_resizing(state):
             cause = Cause("resize", text="starting again to admit a new node")
@@ -37,7 +38,7 @@ def _is_worth_resizing(state: State) -> bool:
     return unfinished and not state.stop and state.failed_at is None
 
 
-def _losses(state: State) -> tuple[Cause, ...]:
+def losses(state: State) -> tuple[Cause, ...]:
     """A node that has said how it ended is free to go, unless we need it to hear of the rest."""
     if all(view.end for view in state.others.values()):
         return ()
@@ -52,7 +53,7 @@ def _own_peers(state: State) -> tuple[Peer, ...]:
 
 def all_peers(state: State) -> list[Peer]:
     remote = [peer for view in state.others.values() for peer in view.peers]
-    return [*_own_peers(state), *remote, *[_VANISHED] * bool(_losses(state))]
+    return [*_own_peers(state), *remote, *[_VANISHED] * bool(losses(state))]
 
 
 def are_closing(state: State) -> bool:
@@ -81,8 +82,18 @@ def share(state: State, now: float) -> Result:
         peers=_own_peers(state) if state.stop or closing else (),
         steps=state.steps,
         end=_own_outcome(state),
+        round=state.round.number,
+        why=state.round.why,
+        marked=_marked(state),
     )
     return (state, ()) if view == state.shared else (state._replace(shared=view), (Share(view),))
+
+
+def _marked(state: State) -> int:
+    """A node whose ranks are gone is ready for any round, and may be too busy to say so then."""
+    if state.phase in ("sweeping", "concluding"):
+        return _ANY_ROUND
+    return state.round.number - (state.round.stage == "marking")
 
 
 def _own_outcome(state: State) -> Outcome | None:
@@ -102,7 +113,7 @@ def whole_outcome(state: State) -> Outcome:
     ]
     ranks = [rank for end in (own, *ends.values()) for rank in end.ranks]
     return own._replace(
-        causes=(*own.causes, *causes, *_losses(state)),
+        causes=(*own.causes, *causes, *losses(state)),
         ranks=tuple(sorted(ranks, key=lambda rank: rank.rank)),
         nodes_with_survivors=tuple(node for node, end in ends.items() if end.survivors),
     )

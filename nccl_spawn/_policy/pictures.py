@@ -44,7 +44,7 @@ def advance(state: State, now: float) -> Result:
 
 
 def _answering(state: State) -> list[int]:
-    return [i for i, rank in enumerate(state.ranks) if rank.alive and rank.ready and not rank.mute]
+    return [i for i, rank in enumerate(state.ranks) if rank.answers]
 
 
 def _advance(state: State, now: float) -> Result:

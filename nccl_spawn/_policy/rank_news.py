@@ -48,6 +48,9 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
                 return _stop_for_rank(state, index, signum, now)
         case m.Taken(signum, True):  # also when asyncio has taken the wake-up descriptor
             return _stop_for_rank(state, index, signum, now)
+        case m.WantsAbort():
+            asking = state.ranks[index]._replace(wants_abort=m.Why("asked", state.number(index)))
+            return state.with_rank(index, asking), ()
         case m.Awaits():
             return succession.on_awaits(state, index, message)
         case m.Stack():
@@ -99,15 +102,22 @@ def _record_work(rank: RankState, message: object, stopping: bool, now: float) -
         case m.Debugging(active):
             return rank._replace(debugging=active)
         case m.Progress():
-            return rank._replace(progress=message, busy_at=now if message.busy else rank.busy_at)
+            busy_at = now if message.busy else rank.busy_at
+            return rank._replace(progress=message, reported_at=now, busy_at=busy_at)
         case m.Stack():
             return rank._replace(asked=False)
+        case m.Unwinding(None):  # it has recovered
+            return rank._replace(unwinding=None, unfinished=None)
         case m.Unwinding(failure):
             return rank._replace(unwinding=failure)
         case m.Ended():
             return rank._replace(ended=message, ended_in_stop=stopping)
         case m.Teardown(active, final):
             return rank._replace(teardown=active, final=final)
+        case m.Marked(number, spoiled):
+            if spoiled and not stopping:
+                rank = rank._replace(unfinished="own" if rank.teardown else "echo")
+            return rank._replace(marked=number, spoiled=rank.spoiled or spoiled)
         case m.Aborted():
             return rank._replace(aborted=True)
         case m.Holding(nccl, store):

@@ -7,7 +7,8 @@ marked "monotonic" are the clock's, to be compared with what ranks report.
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from .._protocol.messages import Ended, Failure, Frame, Progress, Stack
+from .._protocol.groups import Groups
+from .._protocol.messages import Ended, Failure, Frame, Progress, Stack, Why
 from .._protocol.records import record
 from .._protocol.settings import Settings
 from .family import Relative
@@ -57,6 +58,7 @@ class RankState(NamedTuple):
     cooperates: bool = False
     debugging: bool = False
     progress: Progress = Progress({})
+    reported_at: float | None = None
     busy_at: float = 0.0  # when it last had GPU work queued
 
     # Signals
@@ -74,10 +76,19 @@ class RankState(NamedTuple):
 
     # Force
     stranded_since: float | None = None
-    cut: bool = False
+    cut: Groups = frozenset()
+    cut_strays: bool = False
+    forced_at: float | None = None  # when we last ordered a cut or an abort
+    spent_at: float | None = None  # since when there is nothing more to try
+    last_chance: bool = False  # it has had the cut that ends the grace
     insisted: bool = False
+    wants_abort: Why | None = None
+    marked: int = 0  # the last round of aborts for which it has answered
+    spoiled: bool = False
     abort_at: float | None = None
     aborted: bool = False
+    # Its NCCL work was aborted with no stop: as it ended its groups, or because another rank did.
+    unfinished: Literal["own", "echo"] | None = None
     overdue: bool = False  # it is to be killed, once its stack has been shown
     killed_at: float | None = None
 
@@ -101,6 +112,11 @@ class RankState(NamedTuple):
         return self.death is None
 
     @property
+    def answers(self) -> bool:
+        """Whether it has a watchdog that we can reach."""
+        return self.alive and self.ready and not self.mute
+
+    @property
     def failed(self) -> bool:
         return self.ended is not None and (self.ended.interrupted or bool(self.ended.failure))
 
@@ -121,6 +137,18 @@ class NodeView(NamedTuple):
     peers: tuple[Peer, ...] = ()
     steps: int | None = None  # the most calls of should_stop() that one of its ranks has made
     end: Outcome | None = None
+    round: int = 0  # the last round of aborts that it knows of
+    why: Why | None = None
+    marked: int = 0  # the last round for which its ranks are ready
+
+
+class Round(NamedTuple):
+    """One abort of NCCL in the whole job."""
+
+    number: int = 0
+    why: Why | None = None
+    at: float = 0.0
+    stage: Literal["marking", "marked", "begun"] = "begun"
 
 
 class Inspection(NamedTuple):
@@ -161,6 +189,8 @@ class State(NamedTuple):
     deferred: tuple[Relative, ...] = ()
     closing_since: float | None = None
     inspection: Inspection | None = None
+    worked_at: float | None = None  # when a thread or a save was last at work, on any node
+    round: Round = Round()
 
     steps: int | None = None
     last_step: int | None = None

@@ -6,7 +6,17 @@ record what happened. Deadlines are acted on at a Tick. docs/architecture.md has
 
 from .._protocol.messages import Watch
 from .._system.signals import STOPS
-from . import deadlines, delivery, ending, other_nodes, pictures, rank_news, stops, succession
+from . import (
+    abort_round,
+    deadlines,
+    delivery,
+    ending,
+    other_nodes,
+    pictures,
+    rank_news,
+    stops,
+    succession,
+)
 from . import events as e
 from .actions import Action, Result, Tell
 from .state import NodeView, RankState, State
@@ -21,6 +31,7 @@ _AT_EACH_TICK = (
     succession.pass_deferred,
     succession.release_wrappers,
     deadlines.enforce,
+    abort_round.advance,
     pictures.advance,
     deadlines.release,
     ending.sweep_if_due,
@@ -68,7 +79,8 @@ def patience(state: State, monotonic: float) -> float | None:
     """How long the loop may sleep if nothing happens. None: for ever."""
     held_failure = state.failed_at is not None and state.joining_since is not None
     closing = state.closing_since is not None and state.phase == "running"
-    if state.stop or state.passing or state.inspection or held_failure or closing:
+    marking = state.round.stage != "begun" and state.phase == "running"
+    if state.stop or state.passing or state.inspection or held_failure or closing or marking:
         return TICK
     timeout = state.rules.settings.timeout
     if timeout is None:

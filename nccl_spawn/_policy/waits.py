@@ -5,11 +5,12 @@ user where a hang is.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .._protocol import frames
-from .._protocol.groups import Counts, GroupKey
+from .._protocol.groups import UNCOUNTED, Counts, GroupKey, Groups, of_backend
 from .._protocol.messages import Frame, Progress, Stack
 from .state import Peer
 
@@ -26,14 +27,18 @@ def _slowest(peers: Iterable[Counts]) -> Counts:
 
 
 def _is_ahead(counts: Counts, of: Counts, key: GroupKey) -> bool:
-    return key in of and counts.get(key, 0) > of[key]
+    return of.get(key, UNCOUNTED) != UNCOUNTED and counts.get(key, 0) > of[key]
 
 
 class Stranding:
     """A rank is stranded when it waits for a collective that a peer will never enter."""
 
     def __init__(self, peers: Sequence[Peer]) -> None:
-        self._vanished = any(not alive and not each.left for alive, each in peers)
+        present = [each for alive, each in peers if alive or each.left]
+        self._vanished = len(present) < len(peers)
+        # One that has vanished may never have said which groups it was in.
+        self._members = Counter(key for each in present for key in each.counts)
+        self._slowest = _slowest(each.counts for _, each in peers)
         self._left = _slowest(each.counts for _, each in peers if each.left)
         self._interrupted = _slowest(each.interrupted or {} for _, each in peers)
         self._blocked = [
@@ -42,14 +47,22 @@ class Stranding:
             if alive and each.waiting and each.busy and len(each.counts) > 1
         ]
 
-    def backends_of(self, rank: Progress) -> set[str]:
-        """Those, "nccl" or "gloo", in which the rank is stranded."""
+    def groups_of(self, rank: Progress) -> Groups:
+        """Those in which the rank's main thread is stranded."""
         if not rank.waiting:
-            return set()
-        return {key.backend for key in rank.counts if self._is_stranded(rank, key)}
+            return frozenset()
+        # A wait for NCCL shows later, at any read, so the frames say nothing of its group.
+        keys = of_backend("nccl", rank.counts) | (rank.inside or frozenset(rank.counts))
+        return frozenset(key for key in keys if self._is_stranded(rank, key))
+
+    def suspects(self, rank: Progress) -> Groups:
+        """The groups in which the rank's main thread may be waiting, if it waits at all."""
+        ahead = (key for key in rank.counts if _is_ahead(rank.counts, self._slowest, key))
+        return rank.inside or self.groups_of(rank).union(ahead)
 
     def _is_stranded(self, rank: Progress, key: GroupKey) -> bool:
-        left_behind = self._vanished or _is_ahead(rank.counts, self._left, key)
+        has_lost_one = self._vanished and self._members[key] < key.size
+        left_behind = has_lost_one or _is_ahead(rank.counts, self._left, key)
         if key.backend != "nccl":
             # Gloo also counts sends and receives, so live ranks can differ with no fault.
             return left_behind
@@ -63,6 +76,26 @@ class Stranding:
         return any(
             _is_ahead(counts, peer, key) and any(_is_ahead(peer, counts, other) for other in peer)
             for peer in self._blocked
+        )
+
+
+class Activity(NamedTuple):
+    """What goes on in the whole job, and must not be cut short."""
+
+    used: Groups  # by threads
+    threads: bool
+    saving: bool
+    mains: bool  # a main thread that still has its groups is not blocked in one
+
+    @staticmethod
+    def of(peers: Sequence[Peer]) -> "Activity":
+        live = [each for alive, each in peers if alive]
+        members = (each for each in live if each.counts and not each.left)
+        return Activity(
+            frozenset().union(*(each.used for each in live)),
+            any(each.threads for each in live),
+            any(each.saving for each in live),
+            any(not (each.waiting and (each.inside or each.busy)) for each in members),
         )
 
 

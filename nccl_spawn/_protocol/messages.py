@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from .._system.process import Process
 from .._system.tree import Marker
-from .groups import Counts
+from .groups import Counts, Groups
 from .records import record
 
 
@@ -63,8 +63,32 @@ class Watch(NamedTuple):
 
 
 @record
+class Why(NamedTuple):
+    """The reason for an abort or a cut."""
+
+    reason: Literal["stranded", "deaf", "draining", "grace", "asked", "lost", "orphaned"]
+    rank: int | None = None  # the one that had to be freed
+
+
+@record
+class Announce(NamedTuple):
+    """NCCL is about to be aborted in the whole job. The answer is Marked."""
+
+
+@record
 class Abort(NamedTuple):
-    gloo_only: bool = False
+    """Abort every NCCL communicator."""
+
+    why: Why
+
+
+@record
+class Cut(NamedTuple):
+    """Shut down the connections of these Gloo groups."""
+
+    groups: Groups
+    why: Why
+    strays: bool = False  # and whatever else may block it: stores, and groups that it cannot list
 
 
 @record
@@ -156,6 +180,10 @@ class Progress(NamedTuple):
     waiting: bool = False  # the main thread is in native code, or draining
     busy: bool = False  # work is queued on a GPU
     where: str = ""
+    inside: Groups = frozenset()  # the group of the main thread's call, if its frames show that
+    used: Groups = frozenset()  # by other threads, also those that wait for a peer
+    threads: bool = False  # another thread does what may be a save
+    saving: bool = False  # the main thread is in a distributed checkpoint that all have entered
 
 
 @record
@@ -182,8 +210,19 @@ class Teardown(NamedTuple):
 
 
 @record
+class WantsAbort(NamedTuple):
+    """It is ending its groups, and has waited long enough for their work."""
+
+
+@record
+class Marked(NamedTuple):
+    round: int
+    spoiled: bool  # it has NCCL work that the abort may leave with wrong values
+
+
+@record
 class Aborted(NamedTuple):
-    """The abort calls have returned."""
+    """NCCL's abort calls have returned."""
 
 
 @record

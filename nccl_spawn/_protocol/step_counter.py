@@ -13,6 +13,7 @@ from functools import cached_property
 
 from .._system.descriptors import anonymous_file
 from .._system.pristine import time
+from . import abort_mark
 
 NO_STOP = 0
 PENDING = -1
@@ -26,13 +27,13 @@ class StepCounter:
     @cached_property
     def _words(self) -> memoryview:
         # Not before it is needed: a map keeps a low descriptor, and closes that number at exit.
-        return memoryview(mmap.mmap(self.fd, 0)).cast("q")
+        return memoryview(mmap.mmap(self.fd, 0))[abort_mark.SIZE :].cast("q")
 
     @staticmethod
     def create(nprocs: int) -> "StepCounter":
         fd = anonymous_file()
         try:
-            os.ftruncate(fd, _WORD * (1 + nprocs))
+            os.ftruncate(fd, abort_mark.SIZE + _WORD * (1 + nprocs))
             counter = StepCounter(fd)
             counter.publish(NO_STOP)
             return counter

@@ -1,4 +1,4 @@
-"""Lists, drains and aborts torch's communicators. Every use of a private name for that is here.
+"""Lists, counts and aborts torch's communicators. Every use of a private name for that is here.
 
 Nothing in this file imports torch: the user's script decides when that happens.
 """
@@ -12,23 +12,24 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from .._protocol.groups import Counts, GroupKey
+from .._protocol.groups import UNCOUNTED, Counts, GroupKey
 from .._system.pristine import thread, time
 from .._system.threads import Flag, unlisted
 
 C10D = "torch.distributed.distributed_c10d"
 
-aborted = False
+aborted = False  # what aborted() answers
+spoiled = False  # NCCL work was outstanding at an abort, so tensors may be wrong
+miscounted: set[GroupKey] = set()
 _aborted_backends: dict[int, Any] = {}  # by id
 _abort_threads: list[Flag] = []
 _abort_lock = thread.RLock()
-_synchronizer: Flag | None = None
 
 
 def forget() -> None:
     """Start afresh in a forked child, which has none of these threads."""
-    global aborted, _abort_lock, _synchronizer
-    aborted, _abort_lock, _synchronizer = False, thread.RLock(), None
+    global aborted, spoiled, _abort_lock
+    aborted, spoiled, _abort_lock = False, False, thread.RLock()
     _abort_threads.clear()
 
 
@@ -42,6 +43,10 @@ def _registry() -> Any:
 
 def groups() -> list[Any]:
     return list(_registry())
+
+
+def default_group() -> Any:
+    return sys.modules[C10D].GroupMember.WORLD
 
 
 def stores() -> list[Any]:
@@ -89,47 +94,34 @@ def has_nccl(of: Iterable[Any]) -> bool:
     return any(kind(backend) == "nccl" for group in of for backend in backends([group]))
 
 
+def keys(group: Any) -> dict[GroupKey, Any]:
+    """A group's NCCL and Gloo backends. None, if it has no peers or has just been destroyed."""
+    with suppress(AttributeError, KeyError, RuntimeError):
+        world = sys.modules[C10D]._world
+        ranks = list(world.pg_group_ranks[group])
+        facts = str(world.pg_names[group]), zlib.crc32(repr(ranks).encode()), len(ranks)
+        own = {GroupKey(kind(backend), *facts): backend for backend in backends([group])}
+        return {k: each for k, each in own.items() if k.size > 1 and k.backend in ("nccl", "gloo")}
+    return {}
+
+
+def count(backend: Any) -> int:
+    with suppress(AttributeError, RuntimeError):  # nccl-lazy has none
+        return int(backend._get_sequence_number_for_group())
+    return UNCOUNTED
+
+
 def counts() -> Counts:
-    found = {}
-    for group in groups():
-        with suppress(AttributeError, KeyError, RuntimeError):  # it may be destroyed meanwhile
-            world = sys.modules[C10D]._world
-            ranks = list(world.pg_group_ranks[group])
-            name, members = str(world.pg_names[group]), zlib.crc32(repr(ranks).encode())
-            for backend in backends([group]):
-                if len(ranks) > 1 and kind(backend) in ("nccl", "gloo"):
-                    key = GroupKey(kind(backend), name, members)
-                    found[key] = backend._get_sequence_number_for_group()
-    return found
+    return {
+        key: UNCOUNTED if key in miscounted else count(backend)
+        for group in groups()
+        for key, backend in keys(group).items()
+    }
 
 
-def uses_gpu() -> bool:
-    cuda = sys.modules.get("torch.cuda")
-    return cuda is not None and cuda.is_initialized()
-
-
-def gpu_busy(patience: float) -> bool:
-    """Whether queued GPU work is still unfinished after `patience` seconds."""
-    global _synchronizer
-    if not uses_gpu():
-        return False
-    done = _synchronizer
-    if done is None or done.is_set:
-        done = _synchronizer = unlisted(_synchronize)
-    return not done.wait(patience)
-
-
-def _synchronize() -> None:
-    cuda = sys.modules["torch.cuda"]
-    with suppress(RuntimeError):  # after a CUDA error there is nothing to wait for
-        for device in range(cuda.device_count()):
-            if not sys.modules["torch"]._C._cuda_hasPrimaryContext(device):
-                continue
-            if torch_version() >= (2, 2):
-                cuda.synchronize(device)
-            else:  # there, synchronize holds the GIL
-                while not cuda.default_stream(device).query():
-                    time.sleep(0.005)
+def live_nccl(of: Iterable[Any] | None = None) -> list[Any]:
+    """The NCCL backends that have not been aborted."""
+    return [each for each in abortable(groups() if of is None else of) if kind(each) == "nccl"]
 
 
 def abortable(of: Iterable[Any]) -> list[Any]:
@@ -148,6 +140,13 @@ def abort(targets: Iterable[Any]) -> None:
             if not was_aborted(backend):
                 _aborted_backends[id(backend)] = backend
                 _abort_threads.append(unlisted(partial(_abort_one, backend)))
+
+
+def keep_for_good(backend: Any) -> None:
+    """After a network error torch's watchdog sleeps for a minute, and the destructor joins it."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
 
 
 def _abort_one(backend: Any) -> None:
@@ -193,11 +192,6 @@ def join_aborts(seconds: float) -> bool:
     with _abort_lock:
         threads = _abort_threads[:] = [each for each in _abort_threads if not each.is_set]
     return all(done.wait(deadline - time.monotonic()) for done in threads)
-
-
-def join_threads(seconds: float) -> bool:
-    """Return whether none of our threads is inside torch any more."""
-    return join_aborts(seconds) and (_synchronizer is None or _synchronizer.wait(seconds))
 
 
 def end_what_destroy_leaves(of: Iterable[Any]) -> None:

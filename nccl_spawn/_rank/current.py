@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # so that this file imports on every system
     from .._protocol.groups import Counts
     from .._protocol.messages import Spec
     from .connection import Connection
+    from .marking import MarkReader
     from .pending import PendingException
 
 # The command line, or multiprocessing, which ends a forked process with os._exit.
@@ -23,11 +24,16 @@ Origin = Literal["script", "spawn", "fork"]
 
 class CurrentRank:
     def __init__(
-        self, spec: Spec, connection: Connection, pending: PendingException, origin: Origin
+        self,
+        spec: Spec,
+        connection: Connection,
+        pending: PendingException,
+        marks: MarkReader,
+        origin: Origin,
     ) -> None:
         self.spec, self.connection, self.pending = spec, connection, pending
         self.send = connection.channel.send
-        self.origin = origin
+        self.marks, self.origin = marks, origin
         self.main_thread = thread.get_ident()
 
         self.stopping = False

@@ -33,6 +33,10 @@ def is_communication(error: BaseException | None) -> bool:
     return type(first) is RuntimeError and bool(re.search(_COMMUNICATION, str(first)[:2000]))
 
 
+def is_nccl_abort(error: BaseException | None) -> bool:
+    return any(type(each).__name__ == "DistBackendError" for each in chain(error))
+
+
 def exit_code(error: BaseException) -> int:
     if isinstance(error, SystemExit) and isinstance(error.code, int | None):
         return (error.code or 0) & 0xFF

@@ -14,11 +14,13 @@ from .._system import own_end
 from .._system.pristine import thread, time
 from .._system.signals import PASSED, STOPS
 from .._system.threads import unlisted
-from . import communicators, current, failures, sockets, teardown
+from . import communicators, current, failures, gpu_work, sockets, teardown
 from .connection import Connection
 from .current import CurrentRank, Origin
+from .marking import MarkReader
 from .patches import (
     crash_dumps,
+    dead_streams,
     excepthook,
     exit_path,
     loop_watch,
@@ -47,11 +49,14 @@ def begin(spec: Spec, fds: RankFds, origin: Origin) -> CurrentRank:
         os._exit(1)
     os.environ.update(spec.environment)
     pending = PendingException(send, _end_resumed)
-    rank = current.rank = CurrentRank(spec, connection, pending, origin)
+    rank = current.rank = CurrentRank(
+        spec, connection, pending, MarkReader(connection, pending), origin
+    )
     crash_dumps.install(connection.fds.dump)
     wake_up.install(rank)
     signal_handlers.install(rank)
     unraisable_hook.install()
+    dead_streams.install()
     on_import.install()
     process_title.install(spec)
     try:
@@ -73,6 +78,7 @@ def _after_fork() -> None:
     signal_handlers.uninstall()
     loop_watch.uninstall()
     communicators.forget()
+    gpu_work.forget()
     crash_dumps.uninstall()
     rank.connection.close()
     process_title.mark_as_child(rank.spec)
@@ -180,5 +186,5 @@ def _close_and_exit(rank: CurrentRank, code: int, at_once: bool = False) -> NoRe
             sockets.cut_gloo()  # a peer that waits for us must fail, as it would had we exited
         rank.released.wait()
     rank.torch_lock.acquire()
-    settled = communicators.join_threads(rank.spec.shutdown_timeout)
+    settled = teardown.join_threads(rank.spec.shutdown_timeout)
     exit_path.leave(rank, code, at_once=at_once or not settled)

@@ -48,7 +48,7 @@ def look_at_threads(longest_timer: float | None) -> Threads:
         top = tops.get(thread.ident)
         if thread is threading.main_thread() or (thread.daemon and top is None):
             continue
-        if top is None or not _only_waits(thread, top, may_listen=longest_timer is None):
+        if top is None or not only_waits(thread, top, thread.daemon and longest_timer is None):
             place = frames.where(frames.stack_of(top))
             return Threads(f"thread {thread.name!r}" + f" at {place}" * bool(place))
         if longest_timer and not thread.daemon and _module(top) in _WAITING_MODULES:
@@ -67,13 +67,13 @@ def working_child() -> str | None:
     return None
 
 
-def _only_waits(thread: threading.Thread, top: FrameType, may_listen: bool) -> bool:
+def only_waits(thread: threading.Thread, top: FrameType, may_listen: bool) -> bool:
     import linecache
 
     frame: FrameType | None = top
     while frame and _module(frame) in _LISTENING_MODULES:  # as under multiprocessing's queues
         frame = frame.f_back
-    if frame is not top and thread.daemon and may_listen:
+    if frame is not top and may_listen:
         return True
     if frame and _module(frame) in _WAITING_MODULES and frame.f_code.co_name in _WAITS:
         return True

@@ -12,8 +12,9 @@ from . import communicators, failures, wrapping
 from .patches import loop_watch
 
 # An exception between one of these and its caller leaves a lock held, as a DataLoader's queue's.
-_LOCK_MODULES = {"threading", "multiprocessing.synchronize"}
-_LOCK_STEPS = {"__enter__", "__exit__", "_release_save", "_acquire_restore"}
+# In our `write`, it would make a buffered stream write the same bytes again.
+_LOCK_MODULES = {"threading", "multiprocessing.synchronize", f"{__package__}.patches.dead_streams"}
+_LOCK_STEPS = {"__enter__", "__exit__", "_release_save", "_acquire_restore", "write"}
 _MOST_DELAYS = 5  # it may be waiting for that lock for good
 
 
@@ -30,6 +31,7 @@ class PendingException:
         self.signum: int | None = None  # the stop signal that our handler took
         self.handled_by_user: int | None = None  # the last that a handler of the user's took
         self.joins_threads = False  # the main thread does, at exit
+        self.is_saving: Callable[[], bool] = bool  # the main thread is, and must end that first
         self.counts_when_raised: Counts | None = None
         self._interrupt = False
         self._exit = False  # NCCL was aborted, and the main thread has not been told
@@ -89,7 +91,7 @@ class PendingException:
         """Python has dropped what we raised."""
         loop_watch.uninstall()
         self._was_dropped = True
-        if communicators.aborted and isinstance(error, SystemExit):
+        if communicators.spoiled and isinstance(error, SystemExit):
             self._exit = True
         else:
             self._interrupt = True
@@ -103,8 +105,12 @@ class PendingException:
     def after_destroy(self, error: BaseException, stopping: bool) -> None:
         """Let the rest of that `except` or `finally` run. What is due stays due."""
         self._held_for = id(error)
-        if not stopping:  # the abort was destroy's own, and the script may recover
-            self._exit = False
+        if not stopping:
+            self.forget_abort()
+
+    def forget_abort(self) -> None:
+        """The script was ending those groups anyway, and may recover."""
+        self._exit = False
 
     def on_recovery(self) -> None:
         """The exception that was in flight in destroy has been handled."""
@@ -128,7 +134,11 @@ class PendingException:
         if self.joins_threads and self._threads_are_idle and not self.shielded:
             self.joins_threads = False
             raise SystemExit
+        if self.joins_threads:  # an abort is no reason to leave a thread's save behind
+            self._exit = False
         if self.shielded or not self.is_due or (self._is_cleaning_up() and not self._insists):
+            return
+        if not self._exit and not self._insists and self.is_saving():
             return
         if not self._exit and _is_at_lock(frame) and self._delays < _MOST_DELAYS:
             self._delays += 1

@@ -1,17 +1,48 @@
 """Frees a thread that is blocked in Gloo or in a store, by shutting down the sockets under it."""
 
 import os
+import posix  # `os` may be a fake file system's
 import socket
 from _socket import socket as plain_socket  # `socket.socket` may be a library's
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 store_ports: set[int] = set()
+_of_group: dict[str, set[int]] = {}  # inodes, by the group's name
+
+
+def descriptors() -> set[int]:
+    with suppress(OSError):  # there may be none to spare
+        listings = posix.open("/", os.O_RDONLY)  # the number that the listing itself will take
+        posix.close(listings)
+        return set(map(int, posix.listdir("/proc/self/fd"))) - {listings}
+    return set()
+
+
+def note_group(name: str, fds: Iterable[int]) -> None:
+    _of_group[name] = set(filter(None, map(_identity, fds)))
 
 
 def cut_gloo() -> int:
     """Return how many connections were cut."""
-    return _cut(lambda each: _is_gloo(each) and not _is_store(each))
+    return _cut(_is_gloo)
+
+
+def cut_groups(names: Iterable[str]) -> int:
+    wanted = set().union(*(_of_group.get(name, ()) for name in names))
+    return _cut(lambda each: _identity(each.fileno()) in wanted and _is_gloo(each))
+
+
+def cut_strays(names: Iterable[str]) -> int:
+    """Cut what belongs to none of these groups: one made by hand, or connected at its first use."""
+    known = set().union(*(_of_group.get(name, ()) for name in names))
+    return _cut(lambda each: _identity(each.fileno()) not in known and _is_gloo(each))
+
+
+def _identity(fd: int) -> int | None:
+    with suppress(OSError):
+        return posix.fstat(fd).st_ino
+    return None
 
 
 def cut_stores() -> int:
@@ -30,6 +61,7 @@ def _is_gloo(connection: plain_socket) -> bool:
         and connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
         and any(connection.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16))
         and any(connection.getsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, 16))
+        and not _is_store(connection)
     )
 
 

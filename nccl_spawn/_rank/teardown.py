@@ -9,10 +9,11 @@ from .._protocol.messages import Aborted, Teardown
 from .._system.pristine import thread, time
 from .._system.stopwatch import Stopwatch
 from .._system.threads import unlisted
-from . import communicators, current, failures, sockets, watchdog
+from . import communicators, current, failures, freeing, gpu_work, group_use, sockets, watchdog
 from .current import CurrentRank, warn
 from .patches import graceful_shutdown
 
+_ABORT_WAIT = 2.0
 # A destroy that the script did not ask for must not end its stores: a FileStore deletes its file.
 _kept_stores: list[Any] = []
 
@@ -28,9 +29,12 @@ def destroy(group: Any, original: Callable[[], None]) -> None:
     if failing and error is not None:
         rank.pending.before_destroy(error)
     with _destroying(rank, whole):
+        group_use.await_checkpoints(rank, failing)
         # Draining waits for the whole GPU, so also for groups that stay in use.
         if whole or failing or rank.stopping:
             _drain(rank, failing)
+        if whole:
+            gpu_work.free_graphs()
         _close(communicators.groups() if whole else [group], original)
         if error is not None:
             rank.pending.after_destroy(error, rank.stopping)
@@ -59,24 +63,36 @@ def _destroying(rank: CurrentRank, whole: bool) -> Iterator[None]:
 
 def _drain(rank: CurrentRank, failing: bool) -> None:
     """Wait for queued work here. Inside torch's destroy, the wait would also block an abort."""
-    if not communicators.uses_gpu() or not _can_abort_nccl():
+    stopwatch, has_asked = Stopwatch(), False
+    if not communicators.live_nccl():
         return
-    stopwatch = Stopwatch()
     rank.draining = True
-    while communicators.gpu_busy(watchdog.TICK) and _can_abort_nccl():
+    while gpu_work.is_busy(watchdog.TICK) and communicators.live_nccl():
         stopwatch.lap(watchdog.TICK)
         rank.send(watchdog.progress(rank, waiting=True, busy=True), wait=False)
         # In a stop the supervisor decides, since it knows whether the peers can still come.
-        if failing and not rank.stopping and stopwatch.elapsed > rank.spec.abort_after:
-            watchdog.abort(rank)
+        is_due = failing and not rank.stopping and stopwatch.elapsed > rank.spec.abort_after
+        if is_due and not has_asked:
+            freeing.ask_for_abort(rank)
+            has_asked = True
     rank.draining = False
+    rank.marks.catch_up()  # the work may have ended only because a neighbour has aborted
     if stopwatch.elapsed or rank.destroying:
         rank.send(watchdog.progress(rank))
 
 
-def _can_abort_nccl() -> bool:
-    each_groups = (communicators.abortable([group]) for group in communicators.groups())
-    return any(map(communicators.has_nccl, each_groups))
+def join_threads(seconds: float) -> bool:
+    """Return whether none of our threads is inside torch any more.
+
+    An abort may take `seconds` to end its kernels. After that it has only a moment: it may be
+    waiting for a CUDA graph that native code holds.
+    """
+    deadline = time.monotonic() + seconds
+    while not communicators.join_aborts(0.005) and time.monotonic() < deadline:
+        if not gpu_work.is_busy(watchdog.TICK):
+            break
+    has_ended = communicators.join_aborts(min(_ABORT_WAIT, deadline - time.monotonic()))
+    return has_ended and gpu_work.join(deadline - time.monotonic())
 
 
 def _close(groups: list[Any], original: Callable[[], None]) -> None:
@@ -87,7 +103,8 @@ def _close(groups: list[Any], original: Callable[[], None]) -> None:
     communicators.end_what_destroy_leaves(groups)
     groups.clear()  # so that destroy drops the last reference to each, as it does without us
     rank = current.rank
-    communicators.join_aborts(rank.spec.shutdown_timeout if rank else 5)
+    if not communicators.join_aborts(0):
+        join_threads(rank.spec.shutdown_timeout if rank else 5)
     with graceful_shutdown.skipped() if aborted else nullcontext():
         original()
 
@@ -110,9 +127,21 @@ def at_exit(rank: CurrentRank, failing: bool) -> None:
     if failing or rank.stopping:
         sockets.cut_gloo()
     _kept_stores.extend(communicators.stores())
+    if communicators.has_nccl(communicators.groups()):
+        gpu_work.free_graphs(all_of_them=True)  # one may hold a send, which is not counted
     _destroy_all()
-    if communicators.aborted and communicators.join_aborts(0):
+    if rank.marks.carried_out and communicators.join_aborts(0):
         rank.send(Aborted())
+
+
+def _abort_for_shutdown(rank: CurrentRank | None, deadline: float) -> None:
+    freeing.ask_for_abort(rank)
+    while communicators.live_nccl() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    if rank:
+        rank.draining = False
+        if not rank.stopping:
+            rank.pending.forget_abort()
 
 
 def shutdown(seconds: float) -> None:
@@ -121,15 +150,19 @@ def shutdown(seconds: float) -> None:
         return
     deadline = time.monotonic() + seconds
     rank = current.rank
+    error = sys.exc_info()[1]
+    if rank and error and failures.is_failure(error) and not rank.pending.is_ours(error):
+        rank.pending.before_destroy(error)
     with _destroying(rank, whole=True) if rank else nullcontext():
         forgotten = communicators.forgotten_groups()
-        nccl = communicators.has_nccl(communicators.abortable(communicators.groups() + forgotten))
-        if nccl and communicators.gpu_busy(seconds / 2):
-            watchdog.abort(None)
+        nccl = communicators.live_nccl(communicators.groups() + forgotten)
+        if nccl and gpu_work.is_busy(seconds / 2):
+            _abort_for_shutdown(rank, deadline)
+        gpu_work.free_graphs()
         communicators.end_what_destroy_leaves(set(forgotten) - set(communicators.groups()))
         closed = unlisted(_destroy_all)
         closed.wait((deadline - time.monotonic()) * 0.9)
         sockets.cut_gloo()
         closed.wait(deadline - time.monotonic())
-        if not closed.is_set or not communicators.join_threads(deadline - time.monotonic()):
+        if not closed.is_set or not join_threads(deadline - time.monotonic()):
             warn(f"a communicator has not shut down after {seconds:g} s; going on without it")

@@ -4,9 +4,12 @@ import signal
 import sys
 
 from .._protocol import frames
+from .._protocol.abort_mark import Mark
+from .._protocol.groups import of_backend
 from .._protocol.messages import (
     Abort,
     Aborted,
+    Cut,
     Frame,
     Insist,
     Inspect,
@@ -15,15 +18,17 @@ from .._protocol.messages import (
     Release,
     Stack,
     Watch,
+    Why,
 )
 from .._system.pristine import time
-from . import communicators, lingering, sockets, wrapping
-from .current import CurrentRank, warn
-from .patches import signal_handlers
+from . import communicators, freeing, gpu_work, group_use, lingering, sockets, wrapping
+from .current import CurrentRank
+from .patches import dead_streams, signal_handlers
 
 TICK = 0.1
 _STORE_CUT_DELAY = 0.3
 _ORPHAN_ABORT_AFTER = 1.0  # well inside the guardian's wait
+_ORPHAN_WARNING = 0.5  # for the other orphans to read the mark
 
 
 def main_stack(rank: CurrentRank) -> tuple[Frame, ...]:
@@ -36,23 +41,10 @@ def progress(rank: CurrentRank, waiting: bool = False, busy: bool = False) -> Pr
     if counts and not rank.destroying:
         rank.last_counts = counts
     where = frames.where(main_stack(rank))
-    return Progress(rank.last_counts, left, rank.pending.counts_when_raised, waiting, busy, where)
-
-
-def abort(rank: CurrentRank | None, gloo_only: bool = False) -> None:
-    """Free whatever waits for a peer."""
-    groups = communicators.groups()
-    targets = [] if gloo_only else communicators.abortable(groups)
-    nccl = "nccl" in map(communicators.kind, targets)
-    # Before the abort, so that the main thread knows before it can use a wrong value.
-    communicators.aborted |= bool(groups)
-    if nccl and rank:
-        rank.pending.on_abort()
-        signal_handlers.nudge(rank)
-    communicators.abort(targets)
-    sockets.cut_gloo()
-    if nccl:
-        warn("aborted its NCCL communicators; tensors on the GPU may now hold wrong values")
+    facts = rank.last_counts, left, rank.pending.counts_when_raised, waiting, busy, where
+    if not rank.stopping:
+        return Progress(*facts)
+    return Progress(*facts, *group_use.look(rank.main_thread), rank.pending.is_saving())
 
 
 class Watchdog:
@@ -61,8 +53,9 @@ class Watchdog:
     def __init__(self, rank: CurrentRank) -> None:
         self._rank = rank
         self._blocked_since: float | None = None
-        self._abort_time: float | None = None
-        self._abort_reported = False
+        self._strays_cut: tuple[float, Why] | None = None
+        self._owes_aborted = False
+        self._marked_at = 0.0
         self._next_tick = 0.0
         self._named: set[object] = set()
         self._idleness = lingering.Idleness()
@@ -70,16 +63,20 @@ class Watchdog:
     def run(self) -> None:
         rank, connection = self._rank, self._rank.connection
         while not connection.orphaned:
-            for message in connection.wait(TICK) if rank.stopping else connection.wait():
+            in_round = rank.marks.read().announced > rank.marks.carried_out or self._owes_aborted
+            is_alert = rank.stopping or in_round or rank.pending.is_due
+            for message in connection.wait(TICK) if is_alert else connection.wait():
                 self._obey(message)
             if connection.detached:  # no order can come any more
                 rank.released.set()
                 rank.stopping |= rank.pending.has_stopped
+            self._follow_round()
             if rank.stopping and time.monotonic() >= self._next_tick:
                 self._tick()
         self._become_orphan()
         while True:
             time.sleep(TICK)
+            self._follow_round()
             self._tick()
 
     def _obey(self, message: object) -> None:
@@ -96,14 +93,39 @@ class Watchdog:
             with rank.torch_lock:
                 rank.send(Stack(main_stack(rank), progress(rank).counts), wait=False)
         elif isinstance(message, Abort):
-            rank.stopping = True
             with rank.torch_lock:
-                self._abort(message.gloo_only)
+                self._abort(message.why)
+        elif isinstance(message, Cut):
+            with rank.torch_lock:
+                self._cut(message)
 
-    def _abort(self, gloo_only: bool = False) -> None:
-        self._abort_time = time.monotonic()
-        self._abort_reported = gloo_only
-        abort(self._rank, gloo_only)
+    def _abort(self, why: Why) -> None:
+        freeing.carry_out_round(self._rank, why)
+        self._owes_aborted = True
+        self._nudge_if_exposed()
+
+    def _cut(self, order: Cut) -> None:
+        freeing.cut(order)
+        if order.strays:
+            self._strays_cut = time.monotonic(), order.why
+
+    def _follow_round(self) -> None:
+        """An Announce only wakes us: the mark says which round it is."""
+        rank = self._rank
+        number = rank.marks.read().announced
+        if number > rank.marks.answered and not gpu_work.is_capturing():
+            with rank.torch_lock:
+                self._marked_at = time.monotonic()
+                self._nudge_if_exposed()
+                rank.marks.answer(number)
+        if self._owes_aborted and communicators.join_aborts(0):
+            self._owes_aborted = not rank.send(Aborted(), wait=False)
+        if number and rank.pending.is_due and not rank.stopping:
+            signal_handlers.nudge(rank)
+
+    def _nudge_if_exposed(self) -> None:
+        if communicators.has_nccl(communicators.groups()):
+            signal_handlers.nudge(self._rank)
 
     def _become_orphan(self) -> None:
         rank = self._rank
@@ -115,25 +137,41 @@ class Watchdog:
     def _tick(self) -> None:
         rank, now = self._rank, time.monotonic()
         self._next_tick = now + TICK / 2
+        dead_streams.discard_dead()
         with rank.torch_lock:
             waiting = rank.draining or not rank.answered
             self._blocked_since = (self._blocked_since or now) if waiting else None
-            busy = communicators.has_nccl(communicators.groups()) and communicators.gpu_busy(0.02)
+            rank.marks.look_for_later_work()
+            busy = communicators.has_nccl(communicators.groups()) and gpu_work.is_busy(0.02)
             report = progress(rank, waiting, busy)
             if rank.exiting and (awaited := self._look_at_exit()):
                 report = report._replace(where=f"exit, behind {awaited}")
             rank.send(report, wait=False)
             self._name_awaited_child()
-            if self._abort_time is not None:
-                self._follow_abort(now - self._abort_time)
-            elif (
-                rank.connection.orphaned
-                and now - (self._blocked_since or now) > _ORPHAN_ABORT_AFTER
-            ):
-                self._abort()
-            due = rank.pending.is_due
-            if rank.answered and (due or report.counts or sockets.store_ports):
+            if rank.connection.orphaned:
+                self._free_orphan(report, now)
+            self._cut_stores_if_due(now)
+            # Even if the last is unanswered: Python misses a signal that lands just before a wait.
+            if rank.pending.is_due or report.counts or sockets.store_ports:
                 signal_handlers.nudge(rank)
+
+    def _free_orphan(self, report: Progress, now: float) -> None:
+        """With no supervisor, the ranks of a node go through a round of aborts by themselves."""
+        rank, why = self._rank, Why("orphaned")
+        mark, fd = rank.marks.read(), rank.connection.fds.step_counter
+        is_blocked = now - (self._blocked_since or now) > _ORPHAN_ABORT_AFTER
+        if mark.announced > rank.marks.carried_out:
+            if rank.marks.answered == mark.announced and now > self._marked_at + _ORPHAN_WARNING:
+                Mark(mark.announced, mark.announced).write(fd)
+                self._abort(why)
+        elif is_blocked and report.busy and communicators.live_nccl():
+            if rank.connection.detached:
+                freeing.ask_for_abort(rank)
+            else:
+                Mark(mark.announced + 1, mark.begun).write(fd)
+        elif is_blocked and not report.busy and not report.saving and not self._strays_cut:
+            groups = of_backend("gloo", report.counts) - report.used
+            self._cut(Cut(groups, why, strays=not report.used))
 
     def _name_awaited_child(self) -> None:
         awaits = wrapping.behind_an_exception(sys._current_frames().get(self._rank.main_thread))
@@ -152,10 +190,9 @@ class Watchdog:
             signal_handlers.nudge(rank)
         return threads.working
 
-    def _follow_abort(self, elapsed: float) -> None:
-        if not self._abort_reported and communicators.join_aborts(0):
-            self._abort_reported = self._rank.send(Aborted(), wait=False)
-        # Last, because torch logs a C++ stack for each store call that fails.
-        blocked = time.monotonic() - (self._blocked_since or float("inf"))
-        if min(elapsed, blocked) > _STORE_CUT_DELAY and not self._rank.destroying:
-            sockets.cut_stores()
+    def _cut_stores_if_due(self, now: float) -> None:
+        """Last, because torch logs a C++ stack for each store call that fails."""
+        if self._strays_cut and self._blocked_since and not self._rank.destroying:
+            cut_at, why = self._strays_cut
+            if now - max(cut_at, self._blocked_since) > _STORE_CUT_DELAY:
+                freeing.cut_stores(why)

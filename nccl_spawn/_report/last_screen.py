@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from .._policy.blame import UNFINISHED
 from .._policy.outcome import Blame, Outcome, RankEnd
 from .._protocol import frames
 from .._system import signals
@@ -107,7 +108,7 @@ def _what_happened(group: list[RankEnd], outcome: Outcome, also: str) -> str:
     if len(group) == 1:
         host = f" on {first.host}" if len({rank.host for rank in outcome.ranks} - {""}) > 1 else ""
         who += f" (pid {first.pid}{host})"
-    if first.end == "hung":
+    if first.end == "hung" and first.summary != UNFINISHED:
         return f"{who} {also}hung in destroy_process_group"
     kind = wording.printable(first.summary.partition(":")[0])
     if first.end == "raised":

@@ -2,7 +2,7 @@
 
 from .._policy.actions import Action, Begin, Kill, Send, Tell
 from .._policy.state import State
-from .._protocol.messages import Abort
+from .._protocol.messages import Abort, Cut
 from .._system.pristine import time
 from .._system.signals import STOPS
 
@@ -23,7 +23,7 @@ class Milestones:
                 self.note("stop_began")
             case Send(_, signum) if signum in STOPS and state.stop:
                 self.note("signalled")
-            case Tell(_, Abort()):
+            case Tell(_, Abort() | Cut()):
                 self.note("aborted")
             case Kill():
                 self.note("killed")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from .._policy.actions import Action, NameUnfinished, Notice, Show
+from .._policy.actions import Action, Notice, Show
 from .._policy.state import Occasion, State
 from . import stacks, wording
 from .console import Console
@@ -18,8 +18,6 @@ def announce(action: Action, state: State, console: Console) -> None:
             )
         case Notice():
             console.say(_waiting_for(action, state))
-        case NameUnfinished(rank):
-            console.say(f"rank {rank} ended with an unfinished NCCL collective")
 
 
 def _heading(occasion: Occasion, state: State) -> str:

@@ -16,6 +16,7 @@ from .._system.pristine import time
 from .._system.process import Process
 from .._system.relay import Relay
 from .._system.scratch import remove_scratch
+from .._system.signals import NUDGE
 from .._system.titles import command_line
 from .gpu import GpuCheck
 from .loop import Loop
@@ -91,6 +92,10 @@ class Attempt:
                 Process(relative.pid, relative.born).send(signum, signal.SIGCONT)
             case a.Tell(index, message):
                 self.ranks[index].channel.send(message, wait=False)
+            case a.SetMark(mark):
+                mark.write(self._counter.fd)
+            case a.Nudge(index) if self.ranks[index].process.catches(NUDGE):
+                self.ranks[index].process.send(NUDGE)
             case a.Kill(index):
                 self.ranks[index].process.send(signal.SIGKILL)
             case a.Dump(index):

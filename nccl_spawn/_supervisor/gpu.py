@@ -22,12 +22,13 @@ from .._system.tree import Tree
 DEVICE_FOLDER = "/dev"
 DRIVER_WAIT = 3.0
 _SLACK = 32 << 20  # far less than any CUDA context
+_NO_FIGURE = "NVML gives no memory figure for it"
 
 
 class _Reading(NamedTuple):
     uuid: str
     minor: int
-    used: int
+    used: int | None  # MIG and DGX Spark give no figure
     pids: frozenset[int]
 
 
@@ -101,7 +102,8 @@ class GpuCheck:
         deadline = time.monotonic() + DRIVER_WAIT
         while True:
             self._verdicts = self._judge(self._survivors)
-            settled = not self._nvml or all(gpu.state == "freed" for gpu in self._verdicts)
+            awaited = (gpu for gpu in self._verdicts if gpu.detail != _NO_FIGURE)
+            settled = not self._nvml or all(gpu.state == "freed" for gpu in awaited)
             if settled or time.monotonic() > deadline:
                 break
             time.sleep(0.05)
@@ -124,10 +126,11 @@ class GpuCheck:
             with suppress(nvml.NVMLError):
                 device = nvml.nvmlDeviceGetHandleByIndex(number)
                 users = ask(nvml.nvmlDeviceGetComputeRunningProcesses, [], device)
+                memory = ask(nvml.nvmlDeviceGetMemoryInfo, None, device)
                 readings[number] = _Reading(
                     os.fsdecode(nvml.nvmlDeviceGetUUID(device)),
                     ask(nvml.nvmlDeviceGetMinorNumber, -1, device),
-                    nvml.nvmlDeviceGetMemoryInfo(device).used,
+                    None if memory is None else memory.used,
                     frozenset(user.pid for user in users),
                 )
         return readings
@@ -136,9 +139,10 @@ class GpuCheck:
         pids = {process.pid for process in self._tree.members()}
         self._opened.update(_open_devices(pids))
         for number, now in self._read().items():
-            grew = now.used > self._before.get(number, now).used + _SLACK
+            before = self._before.get(number, now).used
+            may_have_grown = now.used is None or before is None or now.used > before + _SLACK
             # CUDA opens the file of every visible GPU, so an open file alone is not use.
-            if now.pids & pids or (grew and now.minor in self._opened):
+            if now.pids & pids or (may_have_grown and now.minor in self._opened):
                 self._ours.setdefault(number, set()).update(now.pids & pids)
 
     def _judge(self, survivors: set[int]) -> tuple[Gpu, ...]:
@@ -152,6 +156,9 @@ class GpuCheck:
                 for minor in sorted(self._opened)
             )
         readings = self._read()
+        for number, now in readings.items():
+            if now.used is None and now.minor in holders.keys() | self._opened:
+                self._ours.setdefault(number, set())
         return tuple(self._judge_one(n, readings.get(n), holders) for n in sorted(self._ours))
 
     def _judge_one(self, number: int, now: _Reading | None, holders: dict[int, set[int]]) -> Gpu:
@@ -161,7 +168,9 @@ class GpuCheck:
         if held := (now.pids & ours) | holders.get(now.minor, set()):
             return _held(number, now.uuid, held)
         before = self._before.get(number)
-        extra = now.used - before.used if before else now.used
+        if now.used is None:
+            return Gpu(number, now.uuid, "unknown", _NO_FIGURE)
+        extra = now.used - ((before.used or 0) if before else 0)
         if extra <= _SLACK:
             return Gpu(number, now.uuid, "freed", "")
         more = f"{wording.size(extra)} more is in use than at launch"

@@ -8,7 +8,7 @@ PASSED = (signal.SIGUSR1, signal.SIGUSR2)
 SHOW = signal.SIGURG
 # Sent with SIGTERM, to end DataLoader workers, which we shield from SIGTERM alone.
 END_LOADER = signal.SIGWINCH
-# From a watchdog to its own main thread.
+# To a rank's main thread: from its watchdog, or from the supervisor before an abort.
 NUDGE = signal.SIGRTMAX - 1
 # Makes faulthandler write the stacks of a rank whose GIL is held.
 DUMP = signal.SIGRTMAX - 2

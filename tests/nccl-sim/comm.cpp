@@ -21,10 +21,12 @@ static ncclResult_t join(ncclComm* comm, int rank, int size, const std::function
   return joined ? ncclSuccess : ncclInternalError;
 }
 
-// Waits for this communicator's kernels, which may be queued behind another communicator's.
+// Waits for this communicator's kernels, which may be queued behind another communicator's,
+// and until every graph that captured one is freed.
 static ncclResult_t finalize(ncclComm* comm) {
   trace(comm, "finalize begins");
   comm->last_kernel.get().wait();
+  while (comm->in_graphs.use_count() > 1) usleep(1000);
   comm->wire.leave();
   comm->finalized = true;
   trace(comm, "finalize ends");

@@ -24,13 +24,18 @@ BACKEND = os.environ.get("JOB_BACKEND", "gloo")
 kept = []
 
 
+def take_a_gpu():
+    gpus = torch.cuda.device_count()
+    torch.cuda.set_device(events.rank % gpus)
+    if gpus < int(os.environ["WORLD_SIZE"]):  # NCCL refuses two ranks on one GPU of one host
+        os.environ.update(NCCL_HOSTID=f"host{events.rank}", NCCL_NET="Socket")
+    if size := int(os.environ.get("JOB_ALLOCATE", 0)):
+        kept.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+
+
 def init(**options):
     if BACKEND != "gloo":
-        shared = os.environ.get("JOB_SHARE_GPU")
-        torch.cuda.set_device(0 if shared else events.rank)
-        if shared:  # NCCL refuses two ranks on one GPU of one host
-            os.environ["NCCL_HOSTID"] = f"host{events.rank}"
-            kept.append(torch.empty(2**30, dtype=torch.uint8, device="cuda"))
+        take_a_gpu()
     dist.init_process_group(BACKEND, **options)
     assert total() == dist.get_world_size()
 

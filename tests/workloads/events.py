@@ -30,12 +30,15 @@ def gate():
     wait(lambda: os.path.exists(os.environ["JOB_EVENTS"] + ".gate"))
 
 
-def wait_for(name, count=1):
-    def happened():
-        with open(os.environ["JOB_EVENTS"]) as file:
-            return file.read().count(f'"name": "{name}"') >= count
+def read(name):
+    with open(os.environ["JOB_EVENTS"]) as file:
+        return [
+            json.loads(line) for line in file.read().split("\n")[:-1] if f'"name": "{name}"' in line
+        ]
 
-    wait(happened)
+
+def wait_for(name, count=1):
+    wait(lambda: len(read(name)) >= count)
 
 
 def idle():

@@ -142,3 +142,13 @@ def works_after_returning(rank):
 
 def hangs_at_exit(rank):
     events.hang_at_exit()
+
+
+def prints_before_its_save(rank):
+    while not nccl_spawn.should_stop():
+        print("step", flush=True)
+        emit("ready")
+        time.sleep(0.001)
+    print("saving", flush=True)
+    print("saving", file=sys.stderr, flush=True)
+    emit("saved")

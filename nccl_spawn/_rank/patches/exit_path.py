@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from ..._system.pristine import time
 from ..._system.signals import STOPS
+from .. import group_use
 from ..current import CurrentRank
 from . import wake_up
 
@@ -28,6 +29,7 @@ def finish_users_work(rank: CurrentRank, failed: bool) -> None:
             _limit_queue_flushes(util)
     pending, rank.exiting = rank.pending, True
     for step in steps:
+        group_use.await_checkpoints(rank, failed)
         with suppress(KeyboardInterrupt, SystemExit):
             try:
                 pending.shielded, pending.joins_threads = False, step is join

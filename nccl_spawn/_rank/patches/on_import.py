@@ -6,13 +6,24 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from .. import communicators, current
-from . import debugger, destroy, loader_workers, store
+from . import (
+    batched_sends,
+    checkpoint_save,
+    cuda_graphs,
+    debugger,
+    destroy,
+    group_sockets,
+    loader_workers,
+    store,
+)
 
-_PATCHES: dict[str, Callable[[Any], None]] = {
-    communicators.C10D: destroy.install,
-    "torch.distributed.rendezvous": store.install,
-    loader_workers.MODULE: loader_workers.install,
-    "pdb": debugger.install,
+_PATCHES: dict[str, list[Callable[[Any], None]]] = {
+    communicators.C10D: [destroy.install, group_sockets.install, batched_sends.install],
+    "torch.distributed.rendezvous": [store.install],
+    checkpoint_save.MODULE: [checkpoint_save.install],
+    cuda_graphs.MODULE: [cuda_graphs.install],
+    loader_workers.MODULE: [loader_workers.install],
+    "pdb": [debugger.install],
 }
 
 
@@ -39,7 +50,8 @@ class _Finder:
 
 def _apply(name: str, module: Any) -> None:
     try:
-        _PATCHES[name](module)
+        for patch in _PATCHES[name]:
+            patch(module)
     except AttributeError as error:
         if name != "pdb":  # which a script's folder may shadow
             current.warn(f"this version of {name} is not fully supported: {error}")

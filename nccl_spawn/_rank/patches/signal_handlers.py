@@ -26,6 +26,7 @@ class _UsersHandler:
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
         if rank := current.rank:
+            rank.marks.catch_up()
             rank.pending.on_handled(signum)
         self.handler(signum, frame)
 
@@ -106,12 +107,14 @@ def _on_stop_signal(signum: int, frame: FrameType | None) -> None:
         signal.raise_signal(signum)
         return
     rank.pending.on_signal(signum, rank.cooperates)
+    rank.marks.catch_up()
     rank.pending.deliver(frame)
 
 
 def _on_nudge(signum: int, frame: FrameType | None) -> None:
     if rank := current.rank:
         rank.answered = True
+        rank.marks.catch_up()
         rank.pending.deliver(frame)
 
 

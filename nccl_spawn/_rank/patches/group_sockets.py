@@ -1,0 +1,27 @@
+"""Notes which sockets each new group opens, since Gloo does not say."""
+
+from functools import wraps
+from typing import Any
+
+from .. import communicators, current, sockets
+
+
+def install(c10d: Any) -> None:
+    make = c10d._new_process_group_helper
+    if hasattr(make, "__wrapped__"):
+        return
+
+    @wraps(make)
+    def make_and_note(*args: Any, **kwargs: Any) -> Any:
+        if (rank := current.rank) is None:
+            return make(*args, **kwargs)
+        if not communicators.is_live(None) and not rank.stopping:
+            rank.pending.on_recovery()
+            rank.marks.on_recovery()
+        before = sockets.descriptors()
+        made = make(*args, **kwargs)
+        if name := c10d._world.pg_names.get(made[0]):
+            sockets.note_group(str(name), sockets.descriptors() - before)
+        return made
+
+    c10d._new_process_group_helper = make_and_note

@@ -1,0 +1,291 @@
+"""Workloads that save, or must not, while the job is being stopped."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+
+import ddp
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+import nccl_spawn
+
+import events
+import plain
+from events import clean_up, emit, gate, idle
+
+HOW = os.environ.get("JOB_HOW", "")
+SLOW = float(os.environ.get("JOB_WRITE_TAKES", 5))  # longer than a deaf rank would be left alive
+
+
+class SlowWriter(dcp.FileSystemWriter):
+    """Slow on one rank, so that the others wait for it in the checkpoint's group."""
+
+    def __init__(self, path="checkpoint", slow_rank=1):
+        super().__init__(path)
+        self.slow_rank = slow_rank
+
+    def write_data(self, *args):
+        emit("writing")
+        time.sleep(SLOW * (events.rank == self.slow_rank))
+        return super().write_data(*args)
+
+
+def state(value=None):
+    return {f"w{events.rank}": torch.full((9,), 7.0) if value is None else value}
+
+
+def step_with_rank_one_absent(wait=None):
+    """Rank 0 waits in the step's collective, which rank 1 never enters."""
+    emit("ready")
+    if events.rank == 1:
+        gate()
+        plain.boom()
+    (wait or ddp.total)()
+
+
+def async_save_beside_a_step(rank):
+    with ddp.group():
+        saving = dcp.async_save(
+            state(), storage_writer=SlowWriter(), process_group=dist.new_group(backend="gloo")
+        )
+        try:
+            step_with_rank_one_absent()
+        finally:
+            if HOW == "awaited":
+                saving.result()
+
+
+def async_save_beside_a_backward(rank):
+    """DDP waits in native code, where no frame names the group."""
+    ddp.init()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    dcp.async_save(state(), storage_writer=SlowWriter(), process_group=dist.new_group())
+    with clean_up():
+        step_with_rank_one_absent(lambda: model(torch.ones(2)).sum().backward())
+
+
+def async_save_on_the_default_group(rank):
+    ddp.BACKEND = "cpu:gloo,cuda:nccl"
+    with ddp.group():
+        dcp.async_save(state(), storage_writer=SlowWriter())
+        step_with_rank_one_absent()
+
+
+def own_thread_beside_a_step(rank):
+    class Saver:
+        def run(self):
+            emit("writing")
+            time.sleep(SLOW * rank)
+            dist.barrier(self.group)
+            emit("saved")
+
+    with ddp.group():
+        saver = Saver()
+        saver.group = dist.new_group(backend="gloo")
+        thread = threading.Thread(target=saver.run, daemon=True)
+        thread.start()
+        try:
+            step_with_rank_one_absent()
+        finally:
+            thread.join()
+
+
+def thread_outlives_its_function(rank):
+    """Rank 0's main thread waits for the thread of a rank whose function has ended."""
+
+    def finish():
+        time.sleep(SLOW)
+        dist.barrier(group)
+
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    ddp.init()
+    group = dist.new_group()
+    emit("ready")
+    if rank == 1:
+        threading.Thread(target=finish).start()
+    else:
+        dist.barrier(group)
+        emit("saved")
+
+
+def misses_a_nudge(rank):
+    """Rank 0 sleeps through one nudge, as when that lands just before the sleep begins."""
+    from nccl_spawn._rank import current
+    from nccl_spawn._system.signals import NUDGE
+
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    ddp.init()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [NUDGE])
+    emit("ready")
+    if rank == 1:
+        gate()
+        plain.segfault()
+    signal.sigtimedwait([NUDGE], events.LIFE)
+    events.wait(lambda: current.rank.stopping)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [NUDGE])
+    time.sleep(3)
+    emit("woke", aborted=nccl_spawn.aborted())
+
+
+def sync_save(rank):
+    with ddp.group():
+        dcp.save(state(), storage_writer=SlowWriter())
+        idle()
+
+
+def sync_save_that_a_peer_never_enters(rank):
+    with ddp.group():
+        try:
+            emit("ready")
+            if rank == 1:
+                idle()
+            dcp.save(state(), checkpoint_id="checkpoint")
+        finally:
+            dcp.save(state(), checkpoint_id="last")
+
+
+def survivors_save_together(rank):
+    with ddp.group():
+        pair = dist.new_group([0, 1], backend="gloo")
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        if rank == 2:
+            events.wait_for("writing", 2)
+            plain.segfault()
+        dcp.save(state(), storage_writer=SlowWriter(), process_group=pair)
+
+
+def saves_until_late_in_the_grace(rank):
+    """Rank 0 writes for most of the grace, while rank 1 waits for it."""
+    with ddp.group():
+        nccl_spawn.should_stop()
+        emit("ready")
+        while not nccl_spawn.should_stop():
+            time.sleep(0.01)
+        time.sleep(SLOW * (rank == 0))
+        emit("saved", total=ddp.total())
+
+
+# An abort beside other ranks
+
+
+def save_if_trusted(tensor):
+    value = tensor.item()
+    if not nccl_spawn.aborted():
+        emit("saved", value=value)
+
+
+def neighbours(rank):
+    """Rank 0 is absent, rank 1 is stuck, and rank 2, next in the ring, does as JOB_HOW says."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    with clean_up():
+        ddp.init()
+        good = ddp.queue()
+        torch.save(good, os.devnull)
+        emit("ready")
+        if rank == 0:
+            gate()
+            if "fails" in HOW:
+                os._exit(3)
+            idle() if "orphans" in HOW else events.wait_for("finally", 2)
+        elif rank == 1:
+            aborting_rank()
+        else:
+            next_rank(good)
+
+
+def aborting_rank():
+    tensor = ddp.queue()
+    if "raises" in HOW or "shuts down" in HOW:
+        gate()
+    if "shuts down" in HOW:
+        return nccl_spawn.shutdown()
+    try:
+        plain.boom() if "raises" in HOW else save_if_trusted(tensor)
+    finally:
+        emit("freed")
+        dist.destroy_process_group()
+        emit("freed")
+
+
+def next_rank(good):
+    if "idle" in HOW or "later" in HOW:
+        events.wait_for("freed", 2)
+    if "just in time" in HOW:
+        gate()
+        time.sleep(0.9)
+    if "idle" in HOW:
+        return save_if_trusted(good)
+    try:
+        tensor = ddp.queue()
+        if "GIL" in HOW:
+            torch.save(tensor, os.devnull)
+        emit("saved", value=tensor.item())  # as a script that has never heard of us would
+    finally:
+        emit("asked", aborted=nccl_spawn.aborted())
+
+
+def holds_the_gil_with_good_tensors(rank):
+    import ctypes
+
+    if rank != 2:
+        return neighbours(rank)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    ddp.init()
+    good = ddp.queue()
+    good.item()
+    emit("ready")
+    gate()
+    until = time.monotonic() + 4
+    while time.monotonic() < until:  # C calls alone: no other thread gets a turn in between
+        sum(map(ctypes.PyDLL(None).usleep, [100_000] * 40))
+    save_if_trusted(good)
+
+
+def saves_again_in_finally(rank):
+    with ddp.group():
+        group, tensor = dist.new_group(backend="gloo"), ddp.one()
+        saving = dcp.async_save(state(), storage_writer=SlowWriter(), process_group=group)
+        try:
+            step_with_rank_one_absent(lambda: (dist.all_reduce(tensor), tensor.item()))
+        finally:
+            saving.result()
+            with suppress(Exception):
+                dcp.save(state(tensor.cpu()), checkpoint_id="last", process_group=group)
+
+
+def thread_saves_from_the_gpu(rank):
+    class Writer(dcp.FileSystemWriter):
+        def write_data(self, plan, planner):
+            emit("writing")
+            planner.state_dict.update(state(tensor.cpu()))  # waits behind the stuck collective
+            return super().write_data(plan, planner)
+
+    def save():
+        with suppress(BaseException):
+            dcp.save(state(tensor), storage_writer=Writer("checkpoint"), process_group=group)
+
+    with ddp.group():
+        group = dist.new_group(backend="gloo")
+        tensor = ddp.queue() if rank == 0 else ddp.one()
+        threading.Thread(target=save).start()
+        step_with_rank_one_absent(tensor.item)
+
+
+def recovers(rank):
+    ddp.init()
+    try:
+        if rank == 1:
+            ddp.queue()
+            plain.boom()
+        events.wait_for("destroyed")
+    except ValueError:
+        dist.destroy_process_group()
+        emit("destroyed")
+    else:
+        dist.destroy_process_group()
+    ddp.init()
+    dcp.save(state(), checkpoint_id="checkpoint", process_group=dist.new_group(backend="gloo"))
