@@ -76,6 +76,7 @@ def node(spawn, tmp_path):
         argv = (
             command("cli", work, nprocs, flags) if isinstance(work, str) else [*CLI, *flags, work]
         )
+        env = {"NCCL_SIM_DIR": str(tmp_path), **(env or {})}
         return spawn([*prefix, *argv], events=tmp_path / "events", env=env)
 
     start.port = port

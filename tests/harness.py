@@ -19,6 +19,7 @@ WORKLOADS = TESTS / "workloads"
 CLI = [sys.executable, "-m", "nccl_spawn"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 SANDBOXED = "JOB_ALONE_IN_SANDBOX" in os.environ and os.getpid() == 1  # see keeper.py
+INHERITED_PATH = os.environ.get("PYTHONPATH")  # where the package is, if it is not installed
 ENTRIES = ["cli", "start"]
 # These only bound a failing run. The second is under the default grace, so a rank that is freed
 # only by the final kill fails its test.
@@ -115,7 +116,7 @@ class Job:
             **os.environ,
             "JOB_EVENTS": str(self.events_path),
             "JOB_PORT": str(free_port()),
-            "PYTHONPATH": str(WORKLOADS),
+            "PYTHONPATH": os.pathsep.join([str(WORKLOADS), *filter(None, [INHERITED_PATH])]),
             "GLOO_SOCKET_IFNAME": "lo",
             "RES_OPTIONS": "attempts:0",  # else torch's store asks DNS about each of its clients
             "NCCL_SOCKET_IFNAME": "lo",

@@ -5,7 +5,7 @@
 
 typedef struct { unsigned long long total, free, used; } Memory;
 typedef struct { unsigned pid; unsigned long long used; unsigned gpu_instance, compute_instance; } User;
-enum { SUCCESS = 0, INSUFFICIENT_SIZE = 7 };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
 
 static unsigned read_state(long device, unsigned long long *used, unsigned *pids) {
   unsigned count = 0;
@@ -35,7 +35,12 @@ int nvmlDeviceGetMemoryInfo(long device, Memory *memory) {
   FILE *marks = fopen(getenv("NVML_READINGS"), "a");
   if (device == 2) fprintf(marks, "%llu\n", memory->used);
   fclose(marks);
-  return SUCCESS;
+  return getenv("NVML_NO_FIGURE") ? NOT_SUPPORTED : SUCCESS;
+}
+
+int nvmlDeviceGetMigMode(long device, unsigned *current, unsigned *pending) {
+  *current = *pending = 1;
+  return getenv("NVML_MIG") ? SUCCESS : NOT_SUPPORTED;
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(long device, unsigned *room, User *users) {

@@ -10,7 +10,7 @@ from nccl_spawn._protocol.groups import GroupKey
 from nccl_spawn._protocol.settings import Settings
 
 STEP = 0.05
-NCCL, GLOO = GroupKey("nccl", "0", 1), GroupKey("gloo", "0", 1)
+NCCL, GLOO = GroupKey("nccl", "0", 1, 2), GroupKey("gloo", "0", 1, 2)
 BOOM = m.Failure(0, 1, "ValueError: boom", "Traceback\nValueError: boom\n")
 
 
@@ -20,6 +20,7 @@ class Story:
     def __init__(
         self, events, seconds=40, nprocs=2, nodes=1, sweep=0, survivors=(), steps=0, **options
     ):
+        self.silent = options.pop("silent", ())  # the ranks that do not answer an Announce
         settings = {name: options.pop(name) for name in Settings._fields if name in options}
         self.state = State(Rules(Settings(**settings), nprocs, **options), 0)
         self.actions, self.swept_at, self.finish, self.finished_at = [], None, None, None
@@ -51,6 +52,13 @@ class Story:
                 self.finish, self.finished_at = action, now
             elif action == a.CountSteps():
                 self._feed(e.Counted(steps), now, steps)
+            elif isinstance(action, a.Tell) and action.message == m.Announce():
+                self._answer(action.rank, now, steps)
+
+    def _answer(self, rank, now, steps):
+        if rank not in self.silent:
+            spoiled = self.state.ranks[rank].progress.busy
+            self._feed(e.Said(rank, m.Marked(self.state.round.number, spoiled)), now, steps)
 
     @property
     def outcome(self):
@@ -58,6 +66,11 @@ class Story:
 
     def times(self, wanted):
         return [at for at, action in self.actions if action == wanted]
+
+    def told(self, rank, kind):
+        """When the rank was sent each message of this kind."""
+        tells = ((at, each) for at, each in self.actions if isinstance(each, a.Tell))
+        return {at: t.message for at, t in tells if t.rank == rank and isinstance(t.message, kind)}
 
     def of_kind(self, kind):
         return [action for _, action in self.actions if isinstance(action, kind)]
@@ -69,6 +82,20 @@ def exits(at, rank, code=0):
 
 def says(at, rank, message):
     return at, e.Said(rank, message)
+
+
+def hears(rank, signum):
+    return says(STEP, rank, m.Heard(signum))
+
+
+def progress(at, rank, count, **facts):
+    return says(at, rank, m.Progress({NCCL: count}, **facts))
+
+
+def busy(rank, count, start, end):
+    """Blocked behind GPU work, from and until so many tenths of a second."""
+    reports = [progress(t / 10, rank, count, waiting=True, busy=True) for t in range(start, end)]
+    return [says(0, rank, m.Ready(1)), *reports]
 
 
 def finishes(at, rank):

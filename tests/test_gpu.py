@@ -1,6 +1,7 @@
 """NCCL on the machine's GPUs, which ranks share if there are too few. See scripts/check-gpu."""
 
 import re
+from signal import SIGTERM
 
 import pytest
 from test_faults import CHECKS
@@ -75,12 +76,14 @@ def test_an_unfinished_collective_is_no_success(launch, gpu):
     assert job.report["cause"]["rank"] == 1
 
 
-def test_a_network_error_does_not_cost_the_grace(launch, gpu):
-    job = launch("cli", "nccl.stuck_after_a_network_error", env=gpu)
+@pytest.mark.parametrize("how", ["plain", "compiled"])
+def test_a_network_error_does_not_cost_the_grace(launch, gpu, how):
+    job = launch("cli", "nccl.stuck_after_a_network_error", env={**gpu, "JOB_HOW": how})
     release(job.wait_for("ready"))
     assert job.end(STOPPING) == 3
     assert (job.ranks("finally"), job.events("read")) == ([1], []), job
-    assert job.report["ranks"][1]["end"] == "stopped", job
+    rank = job.report["ranks"][1]
+    assert (rank["end"], rank["exit_code"]) == ("stopped", -SIGTERM), job
 
 
 @pytest.mark.parametrize("how", ["returns", "destroys"])

@@ -1,11 +1,16 @@
 """The check of GPU memory, through NVIDIA's real bindings and a stand-in for its library."""
 
+import ctypes
+import os
 import shutil
 import subprocess
+import sys
+import time
+from signal import SIGTERM
 
 import pytest
 
-from harness import TESTS
+from harness import ROOT, STOPPING, TESTS
 
 GIB = 2**30
 TENANT = 2**22 + 1  # above any real pid
@@ -109,3 +114,41 @@ def test_without_the_bindings_an_opened_gpu_is_unknown(tmp_path, library, python
     job.end()
     assert [gpu["state"] for gpu in job.report["gpus"]] == ["unknown", "unknown"]
     assert "install nvidia-ml-py" in job.err
+
+
+@pytest.mark.parametrize(("listed", "state"), [(True, "held"), (False, "unknown")])
+def test_a_gpu_with_no_memory_figure_is_still_reported(tmp_path, library, python, listed, state):
+    machine = Machine(tmp_path, library, python, NVML_NO_FIGURE="1")
+    machine.allocate(*[machine.pid] * listed)
+    machine.job.release()
+    assert machine.job.end() == 0
+    assert {gpu["number"]: gpu["state"] for gpu in machine.job.report["gpus"]}[1] == state
+    assert f"GPU 1 {state}" in machine.job.err
+
+
+def test_the_check_of_hardware_skips_a_partitioned_gpu(spawn, library):
+    env = {"LD_LIBRARY_PATH": library, "NVML_MIG": "1", "PYTHON": sys.executable}
+    job = spawn([ROOT / "scripts/check-gpu"], env=env)
+    assert job.end() == 77
+    assert "Skipped" in job.out and "MIG mode" in job.out
+
+
+PTRACE_CONT, PTRACE_DETACH, PTRACE_SEIZE, PTRACE_O_TRACEEXIT = 7, 17, 0x4206, 0x40
+
+
+def test_a_killed_rank_that_is_slow_to_die_is_no_leftover(launch):
+    """A tracer holds it at its exit, as a driver does while it frees the memory."""
+    job = launch("cli", "plain.holds_gil").wait_for("ready")
+    pid, libc = job.rank_pid(1), ctypes.CDLL(None)
+    if libc.ptrace(PTRACE_SEIZE, pid, 0, PTRACE_O_TRACEEXIT):
+        pytest.skip("needs ptrace")
+    job.signal(SIGTERM)
+    try:
+        while (status := os.waitpid(pid, 0)[1]) >> 16 == 0:  # a signal, to be passed on
+            libc.ptrace(PTRACE_CONT, pid, 0, os.WSTOPSIG(status))
+        time.sleep(2.5)  # the input: how long it takes to die
+    finally:
+        libc.ptrace(PTRACE_DETACH, pid, 0, 0)
+    assert job.end(STOPPING) == 143
+    assert job.report["ranks"][1]["end"] == "killed"
+    assert (job.report["leftovers"], job.report["survivors"]) == ([], []), job

@@ -9,62 +9,69 @@ from nccl_spawn._policy import events as e
 from nccl_spawn._policy.state import NodeView
 from nccl_spawn._protocol import messages as m
 
-from story import BOOM, GLOO, NCCL, Story, exits, obeys, says
+from story import BOOM, GLOO, NCCL, STEP, Story, busy, exits, hears, obeys, progress, says
 
 
-def progress(at, rank, count, **facts):
-    return says(at, rank, m.Progress({NCCL: count}, **facts))
+def freed_and_killed(story):
+    return list(story.told(1, m.Cut)), story.times(a.Kill(1))
 
 
-def busy(rank, count, start, end):
-    return [progress(t / 10, rank, count, waiting=True, busy=True) for t in range(start, end)]
-
-
-def abort_and_kill(story):
-    return story.times(ABORT), story.times(a.Kill(1))
+def aborts(story):
+    """An abort follows its announcement by a tick."""
+    announced, aborted = (list(story.told(1, kind)) for kind in (m.Announce, m.Abort))
+    assert aborted == pytest.approx([at + STEP for at in announced])
+    return announced
 
 
 CTRL_C = (0, e.Signalled(SIGINT))
-ABORT = a.Tell(1, m.Abort())
 OWN_HANDLER = says(0, 1, m.Handlers(frozenset([SIGINT])))
 RAISED_IN_0 = says(0, 0, m.Raised())
+BLOCKED = says(0.1, 1, m.Progress({}, waiting=True))
 
 
-def test_a_deaf_rank_is_aborted_and_then_killed():
-    assert abort_and_kill(Story([CTRL_C])) == ([1], [4])
+def test_a_deaf_rank_is_cut_off_and_then_killed():
+    assert freed_and_killed(Story([CTRL_C, BLOCKED])) == ([1], [4])
+
+
+def test_a_deaf_rank_with_a_silent_watchdog_is_only_killed():
+    assert freed_and_killed(Story([CTRL_C])) == ([], [4])
 
 
 def test_a_rank_that_has_taken_the_signal_gets_the_whole_grace():
-    assert abort_and_kill(Story([CTRL_C, says(0.5, 1, m.Taken(SIGINT, True))])) == ([27], [30])
+    assert freed_and_killed(Story([CTRL_C, says(0.5, 1, m.Taken(SIGINT, True))])) == ([27], [30])
 
 
 def test_nccl_work_may_drain_for_a_third_of_the_grace():
-    assert abort_and_kill(Story([CTRL_C, RAISED_IN_0, *busy(1, 5, 1, 150)])) == ([10], [13])
+    story = Story([CTRL_C, hears(1, SIGINT), *busy(1, 5, 1, 150), says(10.2, 1, m.Aborted())])
+    assert aborts(story) == [10]
+    assert story.times(a.Kill(1)) == [pytest.approx(14, abs=0.2)]
 
 
 def test_a_rank_whose_work_has_just_drained_gets_time_to_take_the_signal():
     drained = progress(3, 1, 5, waiting=True)
-    story = Story([CTRL_C, *busy(1, 5, 1, 30), drained, says(3.5, 1, m.Raised())], 20)
-    assert story.times(ABORT) == []
+    story = Story(
+        [CTRL_C, hears(1, SIGINT), *busy(1, 5, 1, 30), drained, says(3.5, 1, m.Raised())], 20
+    )
+    assert (aborts(story), story.told(1, m.Cut)) == ([], {})
 
 
 def test_a_stranded_rank_is_aborted_although_it_has_its_own_handler():
     left = progress(5, 0, 4, left=True)
-    assert Story([OWN_HANDLER, CTRL_C, RAISED_IN_0, left, *busy(1, 5, 1, 99)]).times(ABORT) == [6]
+    assert aborts(Story([OWN_HANDLER, CTRL_C, RAISED_IN_0, left, *busy(1, 5, 1, 99)])) == [6]
 
 
 def test_ranks_interrupted_at_the_same_collective_may_save_together():
-    events = [CTRL_C, RAISED_IN_0, says(0, 1, m.Raised())]
+    events = [CTRL_C, RAISED_IN_0, says(0, 1, m.Raised()), says(0, 1, m.Ready(1))]
     events += [progress(1, 0, 4, interrupted={NCCL: 4})]
     events += [progress(1, 1, 5, interrupted={NCCL: 4}, waiting=True, busy=True)]
-    assert Story(events).times(ABORT) == [27]
+    assert aborts(Story(events)) == [29]
 
 
 def test_a_long_native_save_beside_a_dead_peer_is_not_an_nccl_wait():
     saving = says(1, 1, m.Progress({NCCL: 5, GLOO: 5}, waiting=True))
-    story = Story([OWN_HANDLER, CTRL_C, exits(0, 0, -11), saving])
-    assert story.times(a.Tell(1, m.Abort(gloo_only=True))) == [2]
-    assert story.times(ABORT) == [27]
+    story = Story([OWN_HANDLER, says(0, 1, m.Ready(1)), CTRL_C, exits(0, 0, -11), saving])
+    assert story.told(1, m.Cut)[2].groups == {GLOO}
+    assert aborts(story) == []
 
 
 def test_repeats_of_ctrl_c_within_half_a_second_or_by_another_route_count_as_one():
@@ -116,7 +123,7 @@ def test_only_a_handler_that_we_cut_short_is_noted(error, ends_at, noted):
 
 def test_frozen_time_counts_towards_neither_the_grace_nor_the_timeout():
     frozen = (2, e.Frozen(10))
-    assert abort_and_kill(Story([OWN_HANDLER, CTRL_C, frozen], 50)) == ([37], [40])
+    assert freed_and_killed(Story([OWN_HANDLER, CTRL_C, frozen], 50)) == ([37], [40])
     story = Story([frozen], timeout=5)
     assert story.times(a.Send(0, SIGTERM)) == [15.05]
 
@@ -126,8 +133,7 @@ def test_a_flood_of_requests_for_stacks_delays_no_stop():
     flood = [(t / 100, e.Signalled(SIGURG)) for t in range(1000)]
     story = Story([*silent, *flood, (1, e.Signalled(SIGTERM)), says(1.05, 1, m.Heard(SIGTERM))])
     assert story.times(a.Send(1, SIGTERM)) == [1]
-    assert story.times(ABORT) == [2]
-    assert story.times(a.Kill(1))[0] <= 5.5
+    assert 5 <= story.times(a.Kill(1))[0] <= 5.5
     assert story.times(a.Tell(1, m.Inspect())) == [0]  # it still owes the first answer
 
 

@@ -2,13 +2,14 @@
 
 from signal import SIGINT, SIGTERM, SIGURG, SIGUSR1
 
-from hypothesis import given, seed, settings
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from nccl_spawn._policy import actions as a
 from nccl_spawn._policy import events as e
 from nccl_spawn._policy.deadlines import AFTER_ABORT
 from nccl_spawn._policy.ending import OTHERS_WAIT, REAP_WAIT
+from nccl_spawn._policy.other_nodes import all_peers
 from nccl_spawn._policy.outcome import Cause, Outcome
 from nccl_spawn._policy.state import Death, NodeView, Peer
 from nccl_spawn._protocol import messages as m
@@ -18,7 +19,20 @@ from story import BOOM, GLOO, NCCL, STEP, Story
 RANKS, NODES, FLAG = st.integers(0, 2), st.integers(1, 2), st.booleans()
 STOPS = st.sampled_from([SIGINT, SIGTERM])
 COUNTS = st.dictionaries(st.sampled_from([NCCL, GLOO, NCCL._replace(name="1")]), st.integers(0, 3))
-PROGRESS = st.builds(m.Progress, COUNTS, FLAG, st.none() | COUNTS, FLAG, FLAG, st.just(""))
+GROUPS = st.frozensets(st.sampled_from([NCCL, GLOO]))
+PROGRESS = st.builds(
+    m.Progress,
+    COUNTS,
+    FLAG,
+    st.none() | COUNTS,
+    FLAG,
+    FLAG,
+    st.just(""),
+    GROUPS,
+    GROUPS,
+    FLAG,
+    FLAG,
+)
 MESSAGES = st.one_of(
     st.builds(m.Heard, st.sampled_from([SIGINT, SIGTERM, SIGUSR1, SIGURG])),
     st.builds(m.Handlers, st.frozensets(STOPS)),
@@ -30,7 +44,18 @@ MESSAGES = st.one_of(
     st.sampled_from([m.Raised(), m.Cooperates(), m.Aborted()]),
 )
 PEERS = st.lists(st.builds(Peer, FLAG, PROGRESS), max_size=2).map(tuple)
-VIEWS = st.builds(NodeView, st.none() | STOPS, FLAG, PEERS, st.none() | RANKS, st.none())
+ELSEWHERE = m.Why("deaf", 9)
+VIEWS = st.builds(
+    NodeView,
+    st.none() | STOPS,
+    FLAG,
+    PEERS,
+    st.none() | RANKS,
+    st.none(),
+    RANKS,
+    st.just(ELSEWHERE),
+    RANKS,
+)
 LOCAL = st.one_of(
     st.builds(e.Said, RANKS, MESSAGES),
     st.builds(e.Said, RANKS, MESSAGES),
@@ -48,7 +73,7 @@ EXACT = 1e-9
 
 
 @seed(20261225)
-@settings(max_examples=500, deadline=None, database=None)
+@settings(max_examples=500, deadline=None, database=None, phases=[Phase.generate])
 @given(
     st.lists(st.tuples(MOMENTS, LOCAL), max_size=25),
     st.none() | st.lists(st.tuples(MOMENTS, REMOTE), max_size=6),
@@ -76,13 +101,19 @@ def test_any_job_ends_in_time_and_is_forced_no_earlier_than_allowed(
     for (now, action), state in zip(story.actions, story.states, strict=True):
         if isinstance(action, a.Kill) and not state.impatient:
             check_kill(now, state, state.ranks[action.rank], grace, abort_after)
-        elif isinstance(action, a.Tell) and action.message == m.Abort():
-            check_abort(now, state, state.ranks[action.rank], grace, abort_after)
+        elif isinstance(action, a.Tell) and isinstance(action.message, m.Cut):
+            check_force(now, state, state.ranks[action.rank], grace, abort_after)
+            check_cut(state, action.message)
+        elif isinstance(action, a.SetMark) and action.mark.begun < action.mark.announced:
+            if (why := state.round.why) not in (m.Why("lost"), ELSEWHERE):
+                check_force(now, state, state.ranks[why.rank], grace, abort_after)
+        elif isinstance(action, a.Tell) and isinstance(action.message, m.Abort):
+            assert state.round.at <= now and state.round.stage == "begun"
     for rank in range(3):
         assert len(story.times(a.Kill(rank))) <= 1
-        assert len(story.times(a.Tell(rank, m.Abort()))) <= 1
         assert len(story.times(a.Send(rank, SIGINT)) + story.times(a.Send(rank, SIGTERM))) <= 1
     assert len(story.of_kind(a.SetLastStep)) <= 1
+    assert story.state.round.number <= 2 + 6  # the other nodes', and a rank's in a stop and before
 
 
 def is_listening(state, rank):
@@ -104,14 +135,21 @@ def check_kill(now, state, rank, grace, abort_after):
     if now < since + grace - EXACT:
         assert not is_listening(state, rank)
         assert now >= since + abort_after + AFTER_ABORT - EXACT
-    if state.stop and grace > abort_after + STEP:
-        assert rank.abort_at is not None  # it had its chance to run its `finally`
+    if state.stop and grace > abort_after + STEP and state.worked_at is None:
+        assert rank.spent_at is not None  # it had its chance to run its `finally`
 
 
-def check_abort(now, state, rank, grace, abort_after):
+def check_force(now, state, rank, grace, abort_after):
     since = since_when(state)
     if now < since + grace - min(AFTER_ABORT, grace / 3) - EXACT:
         assert now >= min(since, rank.stranded_since or since) + abort_after - EXACT
-        # Before the grace runs out, one that is cleaning up is aborted only to free it.
+        # Before the grace runs out, one that is cleaning up is forced only to free it.
         if not state.stop or is_listening(state, rank):
-            assert rank.progress.busy
+            assert rank.progress.busy or rank.stranded_since is not None
+
+
+def check_cut(state, cut):
+    live = [progress for alive, progress in all_peers(state) if alive]
+    if any(each.threads for each in live):
+        assert not cut.strays
+        assert all(cut.groups.isdisjoint(each.used) for each in live)

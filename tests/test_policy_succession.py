@@ -167,7 +167,7 @@ def test_a_handler_that_has_run_keeps_the_grace_after_the_default_is_restored():
     handled = [m.Heard(SIGTERM), m.Taken(SIGTERM, False), m.Handlers(frozenset())]
     events = [says(0, 0, m.Ready(1)), says(0, 0, m.Handlers(frozenset([SIGTERM]))), STOP]
     story = Story([*events, *(says(0.2, 0, each) for each in handled)], nprocs=1)
-    assert story.times(a.Tell(0, m.Abort())) == [27]
+    assert list(story.told(0, m.Cut)) == [27]
 
 
 def test_a_signal_that_was_made_a_stop_is_sent_once_and_has_the_whole_grace():

@@ -186,5 +186,5 @@ def _close_and_exit(rank: CurrentRank, code: int, at_once: bool = False) -> NoRe
             sockets.cut_gloo()  # a peer that waits for us must fail, as it would had we exited
         rank.released.wait()
     rank.torch_lock.acquire()
-    settled = teardown.join_threads(rank.spec.shutdown_timeout)
+    settled = teardown.join_threads(rank.spec.shutdown_timeout) and teardown.await_error_report()
     exit_path.leave(rank, code, at_once=at_once or not settled)

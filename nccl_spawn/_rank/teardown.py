@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import FrameType
 from typing import Any
 
+from .._protocol import frames
 from .._protocol.messages import Aborted, Teardown
 from .._system.pristine import thread, time
 from .._system.stopwatch import Stopwatch
@@ -93,6 +95,24 @@ def join_threads(seconds: float) -> bool:
             break
     has_ended = communicators.join_aborts(min(_ABORT_WAIT, deadline - time.monotonic()))
     return has_ended and gpu_work.join(deadline - time.monotonic())
+
+
+def await_error_report() -> bool:
+    """Return whether the interpreter may exit.
+
+    To report a network error, torch imports modules on a thread of its own. If the interpreter
+    exits meanwhile, torch ends the process with SIGABRT.
+    """
+    deadline = time.monotonic() + _ABORT_WAIT
+    while communicators.spoiled and any(map(_is_importing, sys._current_frames().values())):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def _is_importing(top: FrameType) -> bool:
+    return frames.stack_of(top)[0].file.startswith("<frozen importlib")
 
 
 def _close(groups: list[Any], original: Callable[[], None]) -> None:

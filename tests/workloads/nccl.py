@@ -1,6 +1,7 @@
 """Workloads for what only NCCL has: CUDA graphs, network errors, slow aborts, odd counts."""
 
 import ctypes
+import importlib
 import os
 import signal
 import time
@@ -38,10 +39,10 @@ def ends_with_a_graph(rank):
 def stuck_in_a_graph(rank):
     with ddp.group():
         graph = captured(tensor := ddp.one())
-        if HOW == "held by native code":
-            hide(graph)
         if rank == 0:
             plain.waits_bare()
+        if HOW == "held by native code":
+            hide(graph)
         dist.all_reduce(ddp.one())
         graph.replay()
         emit("ready")
@@ -67,8 +68,8 @@ def captures_in_a_stop(rank):
 
 
 def stuck_after_a_network_error(rank):
-    import torch._inductor.codecache  # noqa: F401  else torch's watchdog would import it, and fail
-
+    if HOW == "compiled":  # else torch imports this to report the error, which takes seconds
+        importlib.import_module("torch._inductor.codecache")
     with ddp.group():
         emit("ready")
         if rank == 0:

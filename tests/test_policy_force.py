@@ -1,0 +1,131 @@
+"""The policy alone: which groups are cut, and the round that precedes an abort of NCCL."""
+
+from signal import SIGINT
+
+import pytest
+
+from nccl_spawn._nodes import wire
+from nccl_spawn._policy import actions as a
+from nccl_spawn._policy import events as e
+from nccl_spawn._policy.state import NodeView, Peer
+from nccl_spawn._protocol import messages as m
+from nccl_spawn._protocol.abort_mark import Mark
+from nccl_spawn._protocol.groups import UNCOUNTED
+
+from story import BOOM, GLOO, NCCL, Story, busy, exits, hears, progress, says
+
+CTRL_C = (0, e.Signalled(SIGINT))
+SAVES = GLOO._replace(name="1")
+READY = [says(0, rank, m.Ready(1)) for rank in (0, 1)]
+GONE_FROM_0 = [says(0, 0, m.Raised()), progress(0.1, 0, 4, left=True)]
+STUCK_IN_1 = [*READY, CTRL_C, hears(1, SIGINT), *GONE_FROM_0, *busy(1, 5, 1, 12)]
+
+
+def gloo(at, rank, steps, saves=0, **facts):
+    return says(at, rank, m.Progress({GLOO: steps, SAVES: saves}, **facts))
+
+
+def saving(at, rank, steps, saves=0, **facts):
+    return gloo(at, rank, steps, saves, used=frozenset([SAVES]), **facts)
+
+
+def cuts(story):
+    return [(at, set(cut.groups), cut.strays) for at, cut in story.told(1, m.Cut).items()]
+
+
+def test_the_group_that_a_deaf_rank_is_in_goes_first_and_the_rest_half_a_second_later():
+    story = Story([CTRL_C, gloo(0.1, 1, 5, waiting=True, inside=frozenset([GLOO]))])
+    assert cuts(story) == [(1, {GLOO}, False), (1.5, {SAVES}, True)]
+    assert story.times(a.Kill(1)) == [4.5]
+
+
+def test_while_a_thread_of_another_rank_works_its_group_stays_and_nobody_is_killed():
+    events = [CTRL_C, says(0, 0, m.Raised()), saving(0.1, 0, 4, threads=True), gloo(12, 0, 4, 1)]
+    story = Story([*events, gloo(0.1, 1, 5, 1, waiting=True)])
+    assert cuts(story) == [(1, {GLOO}, False), (12.45, {SAVES}, True)]
+    assert story.times(a.Kill(1)) == [pytest.approx(15.5, abs=0.06)]
+
+
+@pytest.mark.parametrize(("works", "last"), [(True, {GLOO}), (False, {GLOO, SAVES})])
+def test_at_the_end_of_the_grace_a_group_is_cut_only_if_all_its_threads_wait(works, last):
+    raised = [says(0, rank, m.Raised()) for rank in (0, 1)]
+    story = Story([CTRL_C, *raised, saving(0.1, 0, 4, threads=works), saving(0.1, 1, 4, 1)])
+    assert cuts(story) == [(29, last, not works)]
+
+
+def test_an_nccl_group_that_a_thread_uses_holds_up_the_abort():
+    used = frozenset([NCCL._replace(name="1")])
+    events = [progress(0.2, 0, 4, left=True, used=used, threads=True), progress(9, 0, 4, left=True)]
+    assert list(Story([*STUCK_IN_1, *events]).told(1, m.Announce)) == [9]
+
+
+def test_every_rank_is_marked_before_any_aborts():
+    story = Story(STUCK_IN_1, 2)
+    kinds = a.SetMark | a.Nudge | a.Tell
+    why = m.Why("deaf", 1)
+    assert [each for at, each in story.actions if at >= 1 and isinstance(each, kinds)][:8] == [
+        a.SetMark(Mark(1, 0)),
+        *(a.Tell(rank, m.Announce()) for rank in (0, 1)),
+        a.SetMark(Mark(1, 1)),
+        *map(a.Nudge, (0, 1)),
+        *(a.Tell(rank, m.Abort(why)) for rank in (0, 1)),
+    ]
+
+
+@pytest.mark.parametrize(("answer", "begins"), [(4, 4), (99, 11)])
+def test_a_silent_rank_is_waited_for_up_to_a_third_of_the_grace(answer, begins):
+    story = Story([*STUCK_IN_1, says(answer, 0, m.Marked(1, False))], silent=[0])
+    assert list(story.told(1, m.Abort)) == [begins]
+    assert story.times(a.Kill(1))[0] > begins + 3
+
+
+def test_a_silent_deaf_rank_is_killed_only_after_its_peers_have_aborted():
+    events = [
+        *READY,
+        CTRL_C,
+        hears(0, SIGINT),
+        hears(1, SIGINT),
+        exits(0, 2, 1),
+        *busy(1, 5, 1, 12),
+    ]
+    story = Story(events, nprocs=3, silent=[0])
+    assert next(iter(story.told(1, m.Abort))) < story.times(a.Kill(0))[0] < 8
+
+
+def test_another_node_is_marked_first_too():
+    marked = (3, e.NodeSaid(1, NodeView(SIGINT, round=1, why=m.Why("deaf", 1), marked=1)))
+    story = Story([*STUCK_IN_1, marked], nodes=2)
+    assert (
+        min(at for at, each in story.actions if isinstance(each, a.Share) and each.view.round) == 1
+    )
+    assert list(story.told(1, m.Abort)) == [3]
+
+
+def test_a_slow_abort_has_until_its_kernels_have_ended():
+    story = Story([*STUCK_IN_1, *busy(1, 5, 12, 100), progress(10, 1, 5, waiting=True)])
+    assert 12.9 <= story.times(a.Kill(1))[0] <= 14
+
+
+def test_a_peer_without_a_count_strands_nobody():
+    raised = [says(0, rank, m.Raised()) for rank in (0, 1)]
+    story = Story([CTRL_C, *raised, progress(0, 0, UNCOUNTED, left=True), *busy(1, 5, 1, 9)], 20)
+    assert story.told(1, m.Announce) == {}
+
+
+@pytest.mark.parametrize(("recovers", "status"), [(True, 0), (False, 1)])
+def test_an_abort_with_no_stop_is_a_failure_unless_the_rank_recovers(recovers, status):
+    events = [
+        *READY,
+        says(0, 1, m.Teardown(True)),
+        says(0, 1, m.Unwinding(BOOM)),
+        *busy(1, 5, 1, 9),
+    ]
+    events += [says(1, 1, m.WantsAbort()), *[says(2, 1, m.Unwinding(None))] * recovers]
+    assert Story([*events, exits(3, 0), exits(3, 1)]).outcome.exit_status == status
+
+
+def test_what_a_node_says_of_its_groups_and_its_round_arrives_whole():
+    groups = frozenset([GLOO]), frozenset([SAVES, NCCL])
+    report = m.Progress({GLOO: 1}, True, {NCCL: 2}, True, True, "a.py:1", *groups, True, True)
+    view = NodeView(2, True, (Peer(True, report),), 7, None, 3, m.Why("deaf", 4), 2)
+    assert wire.decode(wire.encode(e.NodeSaid(1, view))) == e.NodeSaid(1, view)
