@@ -6,6 +6,7 @@ from signal import SIGINT, SIGKILL, SIGSTOP
 
 import simulation
 from common import heading, job, row, spread
+from faults import Fault, release
 from harness import command, free_port
 
 
@@ -22,10 +23,18 @@ def reaches_other_node(signum, rank=None):
         return second.emptied_at - began
 
 
-def ends(workload, env):
+def ends(workload, env, status=0, last="ready"):
     with job(command("cli", workload), env=env) as started:
-        assert started.end() == 0, started
-        return started.emptied_at - max(event["at"] for event in started.events("ready"))
+        assert started.end() == status, started
+        return started.emptied_at - max(event["at"] for event in started.events(last))
+
+
+def after_a_network_error(how, env):
+    env = {**env, "JOB_HOW": how, "NCCL_SIM_REMOTE_ERROR": "1"}
+    with job(command("cli", "nccl.stuck_after_a_network_error"), env=env) as started:
+        began = Fault("", release, 0, 0).apply(started)
+        assert (started.end(), started.ranks("finally")) == (3, [1]), started
+        return started.emptied_at - began
 
 
 def main(rounds):
@@ -46,4 +55,9 @@ def main(rounds):
             }
             measure("Destroy on rank 0 only", 5, ends, "ddp.destroys_on_rank_zero", env)
             measure("No destroy", 5, ends, "ddp.never_destroys", env)
-            measure("Exit with an unmatched collective", 30, ends, "ddp.unmatched_at_exit", env)
+            measure("Exit with an unmatched collective", 30, ends, "ddp.unmatched_at_exit", env, 1)
+            measure(
+                "Exit with a live CUDA graph", 5, ends, "nccl.ends_with_a_graph", env, 0, "read"
+            )
+            measure("A network error", 6, after_a_network_error, "plain", env)
+            measure("The same, with Inductor imported", 6, after_a_network_error, "compiled", env)

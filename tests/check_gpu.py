@@ -77,7 +77,9 @@ ASSUMPTIONS = [
         "Destroy behind a stuck collective, then abort",
         ("destroy hangs, abort hangs",),
     ),
-    Assumption("S11", "exit_with_a_stuck_collective", "Exit behind a stuck collective", ("hangs",)),
+    Assumption(
+        "S11", "exit_with_a_stuck_collective", "Exit behind a stuck collective", ("hangs", "exits")
+    ),
     Assumption("S12", "neighbour", "The next rank's read, after an abort", WRONG, nprocs=3),
     Assumption("S13", "destroy_with_a_graph", "Destroy with a live graph", UNTIL_RESET),
     Assumption("S14", "abort_with_a_graph", "Abort with a live graph", UNTIL_RESET),

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from signal import SIGTERM
 
 import pytest
 
+import check_gpu
 from harness import ROOT, STOPPING, TESTS
 
 GIB = 2**30
@@ -131,6 +133,11 @@ def test_the_check_of_hardware_skips_a_partitioned_gpu(spawn, library):
     job = spawn([ROOT / "scripts/check-gpu"], env=env)
     assert job.end() == 77
     assert "Skipped" in job.out and "MIG mode" in job.out
+
+
+def test_each_assumption_of_the_simulation_has_an_experiment():
+    marked = re.findall(r" (S\d*) \|$", (ROOT / "tests/nccl-sim/README.md").read_text(), re.M)
+    assert marked == [each.row for each in check_gpu.ASSUMPTIONS]
 
 
 PTRACE_CONT, PTRACE_DETACH, PTRACE_SEIZE, PTRACE_O_TRACEEXIT = 7, 17, 0x4206, 0x40

@@ -6,6 +6,7 @@ from signal import SIGKILL
 import pytest
 
 import soak
+import soak_saves
 
 
 def problems(seeds, env=None):
@@ -36,3 +37,21 @@ def test_it_finds_survivors_when_the_guardian_is_off(tmp_path, monkeypatch):
     assert soak.run(seed) is None
     monkeypatch.setattr(soak, "HANG", 10)
     assert soak.run(seed, soak.without_guardian(tmp_path)).startswith("survivor")
+
+
+def lost_or_wrong(seeds, sim=None):
+    if pytest.importorskip("torch").__version__ < (2, 3):
+        pytest.skip("needs async_save")
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda seed: soak_saves.run(seed, sim), seeds))
+    assert any(counts["completed in the stop"] for _, counts in results)
+    return [problem for problem, _ in results if problem]
+
+
+def test_a_short_soak_of_saves():
+    assert lost_or_wrong(seed for seed in range(10) if seed != 5) == []
+
+
+@pytest.mark.sim
+def test_a_short_soak_of_saves_on_simulated_nccl(sim):
+    assert lost_or_wrong(range(5, 36, 6), sim) == []
