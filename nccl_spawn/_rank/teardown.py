@@ -101,7 +101,7 @@ def await_error_report() -> bool:
     """Return whether the interpreter may exit.
 
     To report a network error, torch imports modules on a thread of its own. If the interpreter
-    exits meanwhile, torch ends the process with SIGABRT.
+    exits meanwhile, the process crashes.
     """
     deadline = time.monotonic() + _ABORT_WAIT
     while communicators.spoiled and any(map(_is_importing, sys._current_frames().values())):
@@ -112,7 +112,8 @@ def await_error_report() -> bool:
 
 
 def _is_importing(top: FrameType) -> bool:
-    return frames.stack_of(top)[0].file.startswith("<frozen importlib")
+    # The import need not be outermost: torch 2.11 reaches it through the package's __getattr__.
+    return any(frame.file.startswith("<frozen importlib") for frame in frames.stack_of(top))
 
 
 def _close(groups: list[Any], original: Callable[[], None]) -> None:
