@@ -172,3 +172,27 @@ def test_native_writes_and_children_are_covered_too(spawn, write):
     job.signal(SIGTERM)
     assert job.end(STOPPING) == 143
     assert job.ranks("saved") == [0], job
+
+
+def test_an_exception_from_a_handler_makes_no_line_appear_twice(spawn, write):
+    script = write("""
+        import io, signal, sys
+        def interrupt(*_):
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, interrupt)
+        out, number = io.BufferedWriter(getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)), 0
+        for _ in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.0005)
+                for _ in range(100_000):
+                    number += 1
+                    out.write(b"%d\\n" % number)
+                    out.flush()
+            except TimeoutError:
+                out.flush()
+        out.detach()
+    """)
+    job = spawn(["bash", "-c", f"{shlex.join([*CLI, str(script)])} | cat"])
+    assert job.end() == 0
+    lines = job.out.split()
+    assert len(lines) == len(set(lines)) > 300, job.err

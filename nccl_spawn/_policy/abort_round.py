@@ -10,7 +10,7 @@ from .._protocol.groups import of_backend
 from .._protocol.messages import Abort, Announce, Why
 from . import deadlines, other_nodes, stops
 from .actions import Action, Nudge, Result, SetMark, Tell
-from .state import RankState, Round, State
+from .state import AbortRound, RankState, State
 
 DEAF_WAIT = 2.0  # under the time after which a deaf rank is killed, which its peers' aborts precede
 LEAST_WAIT = 0.5
@@ -44,7 +44,7 @@ def _open(state: State, now: float) -> Result:
     if not why:
         return state, ()
     told = (Tell(index, Announce()) for index in _listeners(state))
-    state = state._replace(round=Round(number, why, now, "marking"))
+    state = state._replace(round=AbortRound(number, why, now, "marking"))
     return state, (SetMark(Mark(number, number - 1)), *told)
 
 

@@ -142,7 +142,7 @@ class NodeView(NamedTuple):
     marked: int = 0  # the last round for which its ranks are ready
 
 
-class Round(NamedTuple):
+class AbortRound(NamedTuple):
     """One abort of NCCL in the whole job."""
 
     number: int = 0
@@ -190,7 +190,7 @@ class State(NamedTuple):
     closing_since: float | None = None
     inspection: Inspection | None = None
     worked_at: float | None = None  # when a thread or a save was last at work, on any node
-    round: Round = Round()
+    round: AbortRound = AbortRound()
 
     steps: int | None = None
     last_step: int | None = None

@@ -12,9 +12,8 @@ from . import communicators, failures, wrapping
 from .patches import loop_watch
 
 # An exception between one of these and its caller leaves a lock held, as a DataLoader's queue's.
-# In our `write`, it would make a buffered stream write the same bytes again.
-_LOCK_MODULES = {"threading", "multiprocessing.synchronize", f"{__package__}.patches.dead_streams"}
-_LOCK_STEPS = {"__enter__", "__exit__", "_release_save", "_acquire_restore", "write"}
+_LOCK_MODULES = {"threading", "multiprocessing.synchronize"}
+_LOCK_STEPS = {"__enter__", "__exit__", "_release_save", "_acquire_restore"}
 _MOST_DELAYS = 5  # it may be waiting for that lock for good
 
 

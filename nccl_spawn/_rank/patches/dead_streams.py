@@ -34,7 +34,10 @@ def _guard(file: io.FileIO) -> None:
     def write(data: Any, /) -> int:
         nonlocal wait
         try:
-            return io.FileIO.write(file, data)
+            # Python runs signal handlers after a call, but not after an unpacking. If one raised
+            # here, a buffered stream would write the same bytes again.
+            [written] = map(io.FileIO.write, [file], [data])
+            return written
         except OSError as error:
             if error.errno not in _GONE:
                 raise
