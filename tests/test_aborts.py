@@ -4,7 +4,7 @@ test_gpu.py has the cases that one real GPU can run too.
 """
 
 import re
-from signal import SIGINT, SIGKILL
+from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP
 
 import pytest
 
@@ -81,6 +81,40 @@ def test_a_save_that_begins_after_the_abort_is_refused(launch, ring):
     assert job.end(STOPPING) == 130
     checkpoints.assert_complete(job)
     assert checkpoints.load(job.folder / "last") is None
+
+
+@pytest.mark.parametrize("how", ["", "staged on a thread"])
+def test_a_save_through_a_process_is_refused_too(launch, ring, how):
+    job = launch("cli", "saves.saves_through_a_process", env={**ring, "JOB_HOW": how})
+    ctrl_c(job.wait_for("ready"))
+    assert job.end(STOPPING) == 130
+    checkpoints.assert_complete(job)
+    assert checkpoints.load(job.folder / "last") is None
+
+
+@pytest.mark.parametrize(("how", "stop"), [("destroys", ctrl_c), ("loses its peer", release)])
+def test_an_except_clause_does_not_go_on_to_save_after_an_abort(launch, ring, how, stop):
+    job = launch("cli", "saves.saves_in_except", env={**ring, "JOB_HOW": how})
+    stop(job.wait_for("ready"))
+    assert job.end(STOPPING) != 0
+    assert 0 not in job.ranks("saved"), job
+    assert job.ranks("finally") == [0, 1], job
+
+
+def test_an_abort_waits_for_a_rank_whose_clean_up_gets_on(launch, ring):
+    job = launch("cli", "saves.saves_a_snapshot", 3, env=ring)
+    ctrl_c(job.wait_for("ready", 3))
+    assert job.end(STOPPING) == 130
+    assert 0 in job.ranks("saved"), job
+
+
+def test_a_subgroup_that_is_destroyed_as_the_stop_begins_can_be_aborted(launch, ring):
+    job = launch("cli", "saves.destroys_a_stuck_subgroup", env=ring).wait_for("ready")
+    job.signal(SIGSTOP)  # so that the rank knows of the stop before its supervisor does
+    release(job)
+    job.wait_for("destroying", 1).signal(SIGCONT)
+    assert job.end(STOPPING) == 143
+    assert job.ranks("finally") == [0, 1], job
 
 
 def test_a_save_that_is_still_reading_the_gpu_is_not_completed(launch, ring):

@@ -159,7 +159,7 @@ def test_exit_with_an_unmatched_collective_fails_and_names_the_rank(launch, nccl
 @pytest.mark.sim
 def test_a_script_that_is_aborted_in_its_destroy_has_not_finished(launch, nccl):
     job = launch("cli", "ddp.unmatched_at_destroy", env=nccl).wait_for("ready")
-    assert job.end(STOPPING) != 0
+    assert job.end(STOPPING) == 1
     assert job.ranks("returned") == [0]
     assert job.report["ranks"][1]["end"] == "hung"
 

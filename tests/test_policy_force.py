@@ -53,6 +53,22 @@ def test_at_the_end_of_the_grace_a_group_is_cut_only_if_all_its_threads_wait(wor
     assert cuts(story) == [(29, last, not works)]
 
 
+@pytest.mark.parametrize(("until", "cut_at"), [(5, 6), (25, 10)])
+def test_nothing_is_cut_while_a_rank_computes_for_a_third_of_the_grace(until, cut_at):
+    computes = [gloo(0.1, 0, 4, waiting=True, works=True), gloo(until, 0, 4, waiting=True)]
+    story = Story([CTRL_C, *computes, gloo(0.1, 1, 5, waiting=True, inside=frozenset([GLOO]))])
+    assert cuts(story)[0][0] == pytest.approx(cut_at, abs=0.06)
+
+
+@pytest.mark.parametrize(("count", "waiting", "at"), [(4, True, 6), (5, False, 6), (5, True, 1)])
+def test_an_abort_waits_for_a_clean_up_unless_that_is_behind_a_stuck_collective(count, waiting, at):
+    saves = progress(0.1, 0, count, waiting=waiting, busy=True, works=True)
+    absent = [says(0, 2, m.Raised()), progress(0.1, 2, 4, left=True)]
+    events = [*READY, CTRL_C, hears(1, SIGINT), says(0, 0, m.Raised()), *absent, saves]
+    story = Story([*events, progress(5, 0, count), *busy(1, 5, 1, 12)], nprocs=3)
+    assert min(story.told(1, m.Announce)) == pytest.approx(at, abs=0.06)
+
+
 def test_an_nccl_group_that_a_thread_uses_holds_up_the_abort():
     used = frozenset([NCCL._replace(name="1")])
     events = [progress(0.2, 0, 4, left=True, used=used, threads=True), progress(9, 0, 4, left=True)]

@@ -120,6 +120,33 @@ def test_a_rank_that_waits_for_a_peers_save_is_left_alone_until_late(launch):
     assert [event["total"] for event in job.events("saved")] == [2, 2], job
 
 
+@pytest.mark.parametrize("launcher", ["cli", "torchrun"])
+@pytest.mark.parametrize("how", ["all_reduce", "backward"])
+def test_ctrl_c_is_not_hidden_by_the_error_of_a_peer_that_it_has_ended(launch, launcher, how):
+    if how == "backward" and torch.__version__ < (2, 13):
+        pytest.skip("depends on torch running Python as the error leaves its backward")
+    job = launch(launcher, "saves.saves_on_ctrl_c_after_its_peer_has_left", env={"JOB_HOW": how})
+    ctrl_c(job.wait_for("ready"))
+    job.end(STOPPING)
+    assert job.ranks("saved") == [0, 1], job
+
+
+@pytest.mark.parametrize("how", ["main thread", "native thread"])
+def test_a_rank_that_computes_is_not_blocked_and_neither_is_its_peer(launch, how):
+    job = launch("cli", "saves.computes_while_its_peer_waits", env={"JOB_HOW": how})
+    ctrl_c(job.wait_for("ready"))
+    assert job.end(STOPPING) == 130
+    assert ([event["total"] for event in job.events("saved")], forced(job)) == ([2, 2], []), job
+
+
+def test_a_busy_python_thread_does_not_hide_a_deadlock(launch):
+    env = {"NCCL_SPAWN_SHUTDOWN_TIMEOUT": "150"}
+    job = launch("cli", "saves.deadlocks_beside_a_busy_thread", env=env)
+    ctrl_c(job.wait_for("ready"))
+    assert job.end(STOPPING) == 130
+    assert job.ranks("finally") == [0, 1], job
+
+
 def until_both_step(job):
     job.until(lambda: set(job.ranks("ready")) == {0, 1}, "a step of each rank")
 
@@ -165,6 +192,25 @@ def test_native_writes_and_children_are_covered_too(spawn, write):
         events.wait(lambda: not stat.S_ISFIFO(os.fstat(1).st_mode), 10)
         subprocess.run(["echo", "saving"], check=True)
         events.emit("saved")
+    """)
+    reader, writer = os.pipe()
+    job = spawn([*CLI, script], stdout=writer).wait_for("ready", 1)
+    os.close(writer), os.close(reader)
+    job.signal(SIGTERM)
+    assert job.end(STOPPING) == 143
+    assert job.ranks("saved") == [0], job
+
+
+def test_a_stream_that_the_script_has_opened_again_is_covered_too(spawn, write):
+    script = write("""
+        import events, os
+        out = os.fdopen(os.dup(1), "w", 1)
+        try:
+            events.emit("ready")
+            events.idle()
+        finally:
+            print("saving", file=out)
+            events.emit("saved")
     """)
     reader, writer = os.pipe()
     job = spawn([*CLI, script], stdout=writer).wait_for("ready", 1)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 
 from .._policy.actions import Action, Kill, Send
-from .._policy.blame import LOST_RESULT, UNFINISHED
-from .._policy.outcome import Outcome, RankEnd
+from .._policy.blame import LOST_RESULT
+from .._policy.outcome import UNFINISHED, Outcome, RankEnd
 from .._policy.state import State
 from .._report import last_screen, wording
 from .._report.console import Console

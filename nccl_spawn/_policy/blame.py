@@ -4,13 +4,12 @@ from signal import SIGKILL
 
 from .._protocol.messages import Failure
 from .._system import signals
-from .outcome import Blame, End, RankEnd
+from .outcome import UNFINISHED, Blame, End, RankEnd
 from .state import Death, RankState, State
 
 # A scheduler that signals every pid may reach a rank's own handler this long before it reaches us.
 _SAME_SIGNAL = 0.5
 LOST_RESULT = "exit code 0 but no result: it called os._exit or exec, or closed our descriptors"
-UNFINISHED = "an unfinished NCCL collective, which had to be aborted"
 _UNFINISHED: dict[str, tuple[End, Blame, None]] = {
     "own": ("hung", Blame.OWN, None),
     "echo": ("stopped", Blame.COMMUNICATION, None),

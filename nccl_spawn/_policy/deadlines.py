@@ -24,6 +24,8 @@ def enforce(state: State, now: float) -> Result:
     stranding, activity = Stranding(peers), Activity.of(peers)
     if activity.used or activity.threads or activity.saving:
         state = state._replace(worked_at=now)
+    if any(alive and stranding.gets_on(each) for alive, each in peers):
+        state = state._replace(got_on_at=now)
     scene = force.Scene(now, since, stranding, activity, state.worked_at)
     ranks = list(state.ranks)
     actions: list[Action] = []
@@ -97,6 +99,8 @@ def _need(state: State, rank: RankState, scene: force.Scene, stranded: Groups) -
     at_work = state.stop is not None and (activity.mains or activity.threads or activity.saving)
     if now >= since + grace - _margin(grace, at_work):
         return Why("grace")
+    if state.got_on_at is not None and now < min(state.got_on_at + patience, drained):
+        return None
     if is_deaf(state, rank):
         working_until = since if of_backend("nccl", stranded) else max(since, rank.busy_at)
         return Why("deaf") if now >= min(working_until + patience, drained) else None

@@ -17,6 +17,8 @@ End = Literal[
 # Any other cause beats these. A node is often lost to a signal, and a resize is no way to end.
 _WEAK = {"resize": 1, "lost": 2}
 
+UNFINISHED = "an unfinished NCCL collective, which had to be aborted"
+
 
 class Blame(IntEnum):
     """Lower is likelier to be the cause."""
@@ -89,7 +91,9 @@ class Outcome(NamedTuple):
     def exit_status(self) -> int:
         cause = self.cause
         if cause.kind == "failure":
-            code = self.failures[0].exit_code or 1
+            first = self.failures[0]
+            # Such a rank may have died by a signal, but only because we raised in it.
+            code = 1 if first.summary == UNFINISHED else first.exit_code or 1
             return code if code > 0 else 128 - code
         if cause.kind == "signal":
             return 128 + (cause.signum or signal.SIGTERM)

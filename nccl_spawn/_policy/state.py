@@ -190,6 +190,7 @@ class State(NamedTuple):
     closing_since: float | None = None
     inspection: Inspection | None = None
     worked_at: float | None = None  # when a thread or a save was last at work, on any node
+    got_on_at: float | None = None  # when a main thread last did work that force would waste
     round: AbortRound = AbortRound()
 
     steps: int | None = None

@@ -60,9 +60,20 @@ class Stranding:
         ahead = (key for key in rank.counts if _is_ahead(rank.counts, self._slowest, key))
         return rank.inside or self.groups_of(rank).union(ahead)
 
+    def gets_on(self, rank: Progress) -> bool:
+        """Whether the rank does work that a cut or an abort would waste."""
+        if not rank.works or rank.left:
+            return False
+        return not (rank.waiting and rank.busy) or not any(
+            self._has_lost_one(key) or _is_ahead(rank.counts, self._slowest, key)
+            for key in of_backend("nccl", rank.counts)
+        )
+
+    def _has_lost_one(self, key: GroupKey) -> bool:
+        return self._vanished and self._members[key] < key.size
+
     def _is_stranded(self, rank: Progress, key: GroupKey) -> bool:
-        has_lost_one = self._vanished and self._members[key] < key.size
-        left_behind = has_lost_one or _is_ahead(rank.counts, self._left, key)
+        left_behind = self._has_lost_one(key) or _is_ahead(rank.counts, self._left, key)
         if key.backend != "nccl":
             # Gloo also counts sends and receives, so live ranks can differ with no fault.
             return left_behind

@@ -184,6 +184,7 @@ class Progress(NamedTuple):
     used: Groups = frozenset()  # by other threads, also those that wait for a peer
     threads: bool = False  # another thread does what may be a save
     saving: bool = False  # the main thread is in a distributed checkpoint that all have entered
+    works: bool = False  # its native call uses the CPU, or it has taken the stop and uses the GPU
 
 
 @record

@@ -14,6 +14,7 @@ from .current import CurrentRank
 
 _PARAMETERS = ("group", "process_group", "pg")
 _DISTRIBUTED, _CHECKPOINT = "torch.distributed.", "torch.distributed.checkpoint."
+_SAVE_PROCESS = f"{_CHECKPOINT}_async_process_executor"  # that process has a group of its own
 _ATTRIBUTE_DEPTH = 2  # as in `self.saver.group`
 
 
@@ -93,7 +94,8 @@ def _is_within(top: FrameType, package: str) -> bool:
 
 def _argument(frame: FrameType, live: dict[int, Any]) -> Any:
     """The group that this function of torch.distributed was given."""
-    given = frame.f_locals if _module(frame).startswith(_DISTRIBUTED) else {}
+    module = _module(frame)
+    given = frame.f_locals if module.startswith(_DISTRIBUTED) and module != _SAVE_PROCESS else {}
     values = [given[name] for name in _PARAMETERS if name in given]
     named = [live[id(value)] for value in values if id(value) in live]
     if named or all(value is not None for value in values):

@@ -8,7 +8,7 @@ from types import FrameType
 from .._protocol.groups import Counts
 from .._protocol.messages import Failure, Raised, Taken, Unwinding
 from .._system.pristine import time
-from . import communicators, failures, wrapping
+from . import communicators, failures, handling, wrapping
 from .patches import loop_watch
 
 # An exception between one of these and its caller leaves a lock held, as a DataLoader's queue's.
@@ -48,6 +48,10 @@ class PendingException:
     @property
     def has_stopped(self) -> bool:
         return self.signum is not None or self._raised is not None
+
+    @property
+    def has_had_signal(self) -> bool:
+        return self.has_stopped or self.handled_by_user is not None
 
     def is_ours(self, error: BaseException | None) -> bool:
         return id(error) == self._raised and isinstance(error, KeyboardInterrupt | SystemExit)
@@ -118,7 +122,7 @@ class PendingException:
             self._unwinding = None
             self._send(Unwinding(None))
 
-    def first_seen(self, error: BaseException) -> float | None:
+    def first_seen(self, error: BaseException | None) -> float | None:
         """When this error, or one that led to it, was in flight in destroy."""
         seen = self._unwinding
         return seen[1].at if seen and seen[0] in map(id, failures.chain(error)) else None
@@ -135,7 +139,7 @@ class PendingException:
             raise SystemExit
         if self.joins_threads:  # an abort is no reason to leave a thread's save behind
             self._exit = False
-        if self.shielded or not self.is_due or (self._is_cleaning_up() and not self._insists):
+        if self.shielded or not self.is_due or self._waits_for_clean_up():
             return
         if not self._exit and not self._insists and self.is_saving():
             return
@@ -164,6 +168,21 @@ class PendingException:
 
     def _is_handling_ours(self) -> bool:
         return any(map(self.is_ours, failures.chain(sys.exc_info()[1])))
+
+    def _waits_for_clean_up(self) -> bool:
+        if self._insists or not self._is_cleaning_up():
+            return False
+        error, seen = sys.exc_info()[1], self._unwinding
+        if seen and not seen[1].communication and self.first_seen(error) is not None:
+            return True  # our exception would take the place of the job's cause
+        if self._exit:  # an `except` may save what it reads. With no stop, it may recover
+            self.shielded = True  # reading the source may take until the next nudge
+            try:
+                return not (self.has_had_signal and handling.is_in_except_clause(error))
+            finally:
+                self.shielded = False
+        # Under torch's launchers too, Ctrl-C replaces the error of a peer that it has ended.
+        return not (self.signum == signal.SIGINT and handling.is_inside_torch(error))
 
     def _is_cleaning_up(self) -> bool:
         """Whether a handler is running that has destroyed a group, or for the echo of a stop."""

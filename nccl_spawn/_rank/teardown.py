@@ -33,7 +33,7 @@ def destroy(group: Any, original: Callable[[], None]) -> None:
     with _destroying(rank, whole):
         group_use.await_checkpoints(rank, failing)
         # Draining waits for the whole GPU, so also for groups that stay in use.
-        if whole or failing or rank.stopping:
+        if whole or failing or rank.stopping or rank.pending.has_stopped:
             _drain(rank, failing)
         if whole:
             gpu_work.free_graphs()

@@ -21,7 +21,7 @@ from .._protocol.messages import (
     Why,
 )
 from .._system.pristine import time
-from . import communicators, freeing, gpu_work, group_use, lingering, sockets, wrapping
+from . import communicators, computing, freeing, gpu_work, group_use, lingering, sockets, wrapping
 from .current import CurrentRank
 from .patches import dead_streams, signal_handlers
 
@@ -59,6 +59,7 @@ class Watchdog:
         self._next_tick = 0.0
         self._named: set[object] = set()
         self._idleness = lingering.Idleness()
+        self._cpu = computing.CpuMeter()
 
     def run(self) -> None:
         rank, connection = self._rank, self._rank.connection
@@ -144,6 +145,7 @@ class Watchdog:
             rank.marks.look_for_later_work()
             busy = communicators.has_nccl(communicators.groups()) and gpu_work.is_busy(0.02)
             report = progress(rank, waiting, busy)
+            report = report._replace(works=self._works(report, now))
             if rank.exiting and (awaited := self._look_at_exit()):
                 report = report._replace(where=f"exit, behind {awaited}")
             rank.send(report, wait=False)
@@ -154,6 +156,14 @@ class Watchdog:
             # Even if the last is unanswered: Python misses a signal that lands just before a wait.
             if rank.pending.is_due or report.counts or sockets.store_ports:
                 signal_handlers.nudge(rank)
+
+    def _works(self, report: Progress, now: float) -> bool:
+        # A thread that waits for the GPU, or inside NCCL, spins.
+        may_spin = report.busy or of_backend("nccl", report.inside)
+        if report.waiting and report.interrupted is None and not may_spin:
+            return self._cpu.has_advanced(now)
+        self._cpu.forget()
+        return report.busy and self._rank.pending.has_had_signal
 
     def _free_orphan(self, report: Progress, now: float) -> None:
         """With no supervisor, the ranks of a node go through a round of aborts by themselves."""

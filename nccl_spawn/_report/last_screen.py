@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from .._policy.blame import UNFINISHED
-from .._policy.outcome import Blame, Outcome, RankEnd
+from .._policy.outcome import UNFINISHED, Blame, Outcome, RankEnd
 from .._protocol import frames
 from .._system import signals
 from .._system.sweep import Leftover

@@ -27,9 +27,9 @@ def read(pid: int, name: str) -> bytes:
         return b""
 
 
-def stat_fields(pid: int) -> list[bytes]:
+def stat_fields(pid: int, name: str = "stat") -> list[bytes]:
     """Those after the name, which may hold anything."""
-    return read(pid, "stat").rpartition(b")")[2].split()
+    return read(pid, name).rpartition(b")")[2].split()
 
 
 def stat(pid: int) -> Stat | None:

@@ -1,9 +1,11 @@
 """Workloads that save, or must not, while the job is being stopped."""
 
+import ctypes
 import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import ddp
@@ -169,6 +171,48 @@ def saves_until_late_in_the_grace(rank):
         emit("saved", total=ddp.total())
 
 
+def saves_on_ctrl_c_after_its_peer_has_left(rank):
+    with ddp.group():
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        loss = model(torch.ones(2)).sum()
+        try:
+            step_with_rank_one_absent(loss.backward if HOW == "backward" else None)
+        except KeyboardInterrupt:
+            emit("saved")
+
+
+def computes_while_its_peer_waits(rank):
+    """Rank 0 burns the CPU in a call that no signal interrupts, as in a long backward."""
+    libc, lock, worker = ctypes.CDLL(None), ctypes.create_string_buffer(8), ctypes.c_ulong()
+    libc.pthread_spin_init(lock, 0), libc.pthread_spin_lock(lock)
+    with ddp.group():
+        if rank == 0:
+            threading.Timer(SLOW, libc.pthread_spin_unlock, [lock]).start()
+        try:
+            emit("ready")
+            if rank == 1:
+                ddp.total()
+            elif HOW == "main thread":
+                libc.pthread_spin_lock(lock)
+            else:
+                libc.pthread_create(ctypes.byref(worker), None, libc.pthread_spin_lock, lock)
+                libc.pthread_join(worker, None)
+        except KeyboardInterrupt:
+            emit("saved", total=ddp.total() if rank == 0 else 2)
+
+
+def deadlocks_beside_a_busy_thread(rank):
+    def spin():
+        until = time.monotonic() + events.LIFE
+        while time.monotonic() < until:
+            pass
+
+    with ddp.group():
+        threading.Thread(target=spin, daemon=True).start()
+        emit("ready")
+        dist.recv(ddp.one(), 1 - rank)
+
+
 # An abort beside other ranks
 
 
@@ -229,8 +273,6 @@ def next_rank(good):
 
 
 def holds_the_gil_with_good_tensors(rank):
-    import ctypes
-
     if rank != 2:
         return neighbours(rank)
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -255,6 +297,75 @@ def saves_again_in_finally(rank):
             saving.result()
             with suppress(Exception):
                 dcp.save(state(tensor.cpu()), checkpoint_id="last", process_group=group)
+
+
+def saves_through_a_process(rank):
+    from torch.distributed.checkpoint import state_dict_saver
+
+    class Stager:
+        def stage(self, given):
+            return ThreadPoolExecutor().submit(lambda: {k: v.cpu() for k, v in given.items()})
+
+    def save(tensor, name, **options):
+        kind = state_dict_saver.AsyncCheckpointerType.PROCESS
+        options |= {"checkpoint_id": name, "process_group": group, "async_checkpointer_type": kind}
+        saving = dcp.async_save(state(tensor), **options)
+        return getattr(saving, "upload_completion", saving)
+
+    with ddp.group():
+        group, tensor = dist.new_group(backend="gloo"), ddp.one()
+        save(None, "checkpoint").result()
+        if rank == 0:
+            dist.all_reduce(tensor)
+        if HOW == "staged on a thread":
+            saving = save(tensor, "last", async_stager=Stager())
+        try:
+            step_with_rank_one_absent(tensor.item)
+        finally:
+            with suppress(Exception):
+                (saving if HOW else save(tensor, "last")).result()
+
+
+def saves_in_except(rank):
+    """Rank 0's tensor is behind a collective that rank 1 never enters."""
+    ddp.init()
+    metrics = dist.new_group(backend="gloo")
+    tensor = ddp.queue() if rank == 0 else ddp.one()
+    try:
+        step_with_rank_one_absent(idle if HOW == "destroys" else lambda: dist.barrier(metrics))
+    except (KeyboardInterrupt, RuntimeError):
+        if HOW == "destroys":
+            dist.destroy_process_group()
+        emit("saved", value=tensor.item())
+    finally:
+        emit("finally")
+
+
+def saves_a_snapshot(rank):
+    """Rank 0 has a collective queued, but writes what it had copied before."""
+    with ddp.group():
+        try:
+            tensor = ddp.queue() if rank < 2 else None
+            emit("ready")
+            tensor.item() if rank == 1 else idle()
+        except KeyboardInterrupt:
+            time.sleep(SLOW * (rank == 0))
+            emit("saved")
+
+
+def destroys_a_stuck_subgroup(rank):
+    with ddp.group():
+        ddp.total(group := dist.new_group())
+        emit("ready")
+        if rank == 1:
+            idle()
+        try:
+            gate()
+            ddp.queue(group)
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            threading.Timer(0.3, emit, ["destroying"]).start()
+            dist.destroy_process_group(group)
 
 
 def thread_saves_from_the_gpu(rank):

@@ -8,6 +8,7 @@ from ..._system.pristine import thread
 from .. import communicators, current
 
 MODULE = "torch.distributed.checkpoint.state_dict_saver"
+PROCESS_MODULE = "torch.distributed.checkpoint._async_process_executor"  # from torch 2.7
 
 
 def install(module: Any) -> None:
@@ -20,8 +21,7 @@ def install(module: Any) -> None:
     @wraps(save)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         rank = current.rank
-        if rank and communicators.spoiled:
-            raise RuntimeError("not saved: an NCCL communicator was aborted under this rank's work")
+        _refuse_if_spoiled()
         if rank is None or thread.get_ident() != rank.main_thread:
             return save(*args, **kwargs)
         given = inspect.signature(save).bind(*args, **kwargs).arguments
@@ -34,6 +34,42 @@ def install(module: Any) -> None:
         return result
 
     module._save_state_dict = guarded
+
+
+def install_for_process(module: Any) -> None:
+    """That kind of async_save runs the function above in a process that knows of no abort."""
+    from concurrent.futures import Future
+
+    kind = module._ProcessBasedAsyncCheckpointExecutor
+    execute = kind.execute_save
+    if hasattr(execute, "__wrapped__"):
+        return
+
+    def once_checked(staging: Any) -> Any:
+        checked: Future[Any] = Future()
+
+        def pass_on(_: Any) -> None:
+            try:
+                _refuse_if_spoiled()
+                checked.set_result(staging.result())
+            except Exception as error:
+                checked.set_exception(error)
+
+        staging.add_done_callback(pass_on)
+        return checked
+
+    @wraps(execute)
+    def guarded(executor: Any, state: Any, **kwargs: Any) -> Any:
+        _refuse_if_spoiled()
+        state = once_checked(state) if isinstance(state, Future) else state
+        return execute(executor, state, **kwargs)
+
+    kind.execute_save = guarded
+
+
+def _refuse_if_spoiled() -> None:
+    if current.rank and communicators.spoiled:
+        raise RuntimeError("not saved: an NCCL communicator was aborted under this rank's work")
 
 
 def _all_have_entered(given: dict[str, Any]) -> Callable[[], bool]:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..._system.pristine import select, time
-from .. import current
+from .. import current, sockets
 
 _GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET)
 _STOP_WAIT = 1.0
@@ -62,17 +62,29 @@ def _is_stopping(within: float) -> bool:
 
 
 def discard_dead() -> None:
-    """For the writes that do not pass through `sys`: native code's, and new children's."""
+    """For the writes that do not pass through `sys`: native code's, new children's, and those
+    of a stream that the script has opened again.
+    """
     poll = select.poll()
     for fd in (1, 2):
         poll.register(fd, 0)
     for fd, events in poll.poll(0):
         if events & (select.POLLERR | select.POLLHUP):
             with suppress(OSError):
-                _discard(fd)
+                for each in _copies(fd):
+                    _discard(each)
+
+
+def _copies(fd: int) -> list[int]:
+    """With the descriptor itself, but not standard input, which may be the same terminal."""
+    dead, found = os.fstat(fd), [fd]
+    for each in sockets.descriptors() - {0, 1, 2}:
+        with suppress(OSError):
+            found += [each] * os.path.samestat(dead, os.fstat(each))
+    return found
 
 
 def _discard(fd: int) -> None:
     null = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, fd)
+    os.dup2(null, fd, inheritable=os.get_inheritable(fd))
     os.close(null)

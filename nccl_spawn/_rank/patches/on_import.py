@@ -21,6 +21,7 @@ _PATCHES: dict[str, list[Callable[[Any], None]]] = {
     communicators.C10D: [destroy.install, group_sockets.install, batched_sends.install],
     "torch.distributed.rendezvous": [store.install],
     checkpoint_save.MODULE: [checkpoint_save.install],
+    checkpoint_save.PROCESS_MODULE: [checkpoint_save.install_for_process],
     cuda_graphs.MODULE: [cuda_graphs.install],
     loader_workers.MODULE: [loader_workers.install],
     "pdb": [debugger.install],

@@ -13,6 +13,7 @@ from ..._protocol.messages import Handlers
 from ..._system.signals import DUMP, NUDGE, SHOW, STOPS
 from .. import current
 from ..current import CurrentRank
+from . import dead_streams
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _replaced: dict[int, Any] = {}
@@ -26,6 +27,7 @@ class _UsersHandler:
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
         if rank := current.rank:
+            dead_streams.discard_dead()
             rank.marks.catch_up()
             rank.pending.on_handled(signum)
         self.handler(signum, frame)
@@ -107,6 +109,7 @@ def _on_stop_signal(signum: int, frame: FrameType | None) -> None:
         signal.raise_signal(signum)
         return
     rank.pending.on_signal(signum, rank.cooperates)
+    dead_streams.discard_dead()
     rank.marks.catch_up()
     rank.pending.deliver(frame)
 
