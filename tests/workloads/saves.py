@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -203,13 +204,15 @@ def computes_while_its_peer_waits(rank):
 
 def deadlocks_beside_a_busy_thread(rank):
     def spin():
+        events.wait(lambda: sys._current_frames()[main].f_code.co_name == "recv")
+        emit("ready")
         until = time.monotonic() + events.LIFE
         while time.monotonic() < until:
             pass
 
     with ddp.group():
+        main = threading.get_ident()
         threading.Thread(target=spin, daemon=True).start()
-        emit("ready")
         dist.recv(ddp.one(), 1 - rank)
 
 
