@@ -78,7 +78,8 @@ def test_control_reinitialising_fails_under_torch(launch, backend):
         job.end(45)
     assert job.ranks("rounds") != [0, 1]
     for error in job.events("error"):  # else it hangs
-        assert "in init_process_group" in error["text"] or "Dist" in error["text"], job
+        # A rank that has connected by a stale key may fail only in its first collective.
+        assert re.search("in init_process_group|Dist|gloo/transport", error["text"]), job
 
 
 @pytest.mark.parametrize(
