@@ -147,8 +147,12 @@ def test_a_rank_killed_inside_its_own_destroy_is_a_failure(cli):
 
 @pytest.mark.sim
 @both
-def test_exit_with_an_unmatched_collective_fails_and_names_the_rank(launch, nccl, entry):
-    job = launch(entry, "ddp.unmatched_at_exit", env=nccl).wait_for("ready")
+@pytest.mark.parametrize("peer_is_in_destroy", "01")
+def test_exit_with_an_unmatched_collective_fails_and_names_the_rank(
+    launch, nccl, entry, peer_is_in_destroy
+):
+    env = {**nccl, "NCCL_SIM_WAIT_FOR_DESTROY": peer_is_in_destroy}
+    job = launch(entry, "ddp.unmatched_at_exit", env=env).wait_for("ready")
     assert job.end(STOPPING) == 1
     named = re.findall(r"rank (\d) \S+ \S+ ended with an unfinished NCCL collective", job.err)
     assert named == ["1"]

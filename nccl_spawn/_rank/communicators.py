@@ -22,6 +22,7 @@ aborted = False  # what aborted() answers
 spoiled = False  # NCCL work was outstanding at an abort, so tensors may be wrong
 miscounted: set[GroupKey] = set()
 _aborted_backends: dict[int, Any] = {}  # by id
+_destroyed_now: set[int] = set()  # ids of backends
 _abort_threads: list[Flag] = []
 _abort_lock = thread.RLock()
 
@@ -31,6 +32,7 @@ def forget() -> None:
     global aborted, spoiled, _abort_lock
     aborted, spoiled, _abort_lock = False, False, thread.RLock()
     _abort_threads.clear()
+    _destroyed_now.clear()
 
 
 def torch_version() -> tuple[int, ...]:
@@ -120,13 +122,29 @@ def counts() -> Counts:
 
 
 def live_nccl(of: Iterable[Any] | None = None) -> list[Any]:
-    """The NCCL backends that have not been aborted."""
+    """The NCCL backends that have not been aborted, and are not being destroyed."""
     return [each for each in abortable(groups() if of is None else of) if kind(each) == "nccl"]
 
 
 def abortable(of: Iterable[Any]) -> list[Any]:
     # Gloo's abort does nothing, and MPI's ends the whole job.
-    return [b for b in backends(of) if kind(b) in ("nccl", "other") and not was_aborted(b)]
+    return [b for b in backends(of) if kind(b) in ("nccl", "other") and not _is_ending(b)]
+
+
+def _is_ending(backend: Any) -> bool:
+    return was_aborted(backend) or id(backend) in _destroyed_now
+
+
+@contextmanager
+def being_destroyed(of: list[Any]) -> Iterator[None]:
+    """An abort would queue behind the destroy, and then use a communicator that is freed."""
+    ids = set(map(id, of))
+    with _abort_lock:
+        _destroyed_now.update(ids)
+    try:
+        yield
+    finally:
+        _destroyed_now.difference_update(ids)
 
 
 def was_aborted(backend: Any) -> bool:
@@ -137,7 +155,7 @@ def abort(targets: Iterable[Any]) -> None:
     """Start the aborts, all at once: one at a time, each can wait for another's stuck kernel."""
     with _abort_lock:
         for backend in targets:
-            if not was_aborted(backend):
+            if not _is_ending(backend):
                 _aborted_backends[id(backend)] = backend
                 _abort_threads.append(unlisted(partial(_abort_one, backend)))
 

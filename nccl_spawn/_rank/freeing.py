@@ -40,7 +40,7 @@ def carry_out_round(rank: CurrentRank, why: Why) -> None:
     marks.look_for_later_work()
     if communicators.live_nccl() and not marks.is_spoiled and gpu_work.is_stuck(DRAIN):
         marks.spoil()
-    # An abort would only queue behind a destroy that is under way.
+    # An idle rank that is ending its groups will queue nothing more.
     if marks.is_spoiled or not rank.destroying:
         abort_nccl(why, marks.is_spoiled)
     marks.carried_out = number

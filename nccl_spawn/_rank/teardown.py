@@ -124,10 +124,11 @@ def _close(groups: list[Any], original: Callable[[], None]) -> None:
     communicators.end_what_destroy_leaves(groups)
     groups.clear()  # so that destroy drops the last reference to each, as it does without us
     rank = current.rank
-    if not communicators.join_aborts(0):
-        join_threads(rank.spec.shutdown_timeout if rank else 5)
-    with graceful_shutdown.skipped() if aborted else nullcontext():
-        original()
+    with communicators.being_destroyed(backends):
+        if not communicators.join_aborts(0):
+            join_threads(rank.spec.shutdown_timeout if rank else 5)
+        with graceful_shutdown.skipped() if aborted else nullcontext():
+            original()
 
 
 def _destroy_all() -> None:
