@@ -66,9 +66,9 @@ ASSUMPTIONS = [
     ),
     Assumption(
         "S8",
-        "exit_after_the_peers_abort",
-        "Abort and exit, after the peer's abort",
-        ("hangs", "dies"),
+        "report_after_the_peers_abort",
+        "The report of the peer's abort",
+        ("imports on a thread of torch's",),
     ),
     Assumption("S9", "destroy_alone", "Destroy on one rank only", ("returns",)),
     Assumption(

@@ -130,10 +130,17 @@ def destroy_after_the_peers_abort():
     return Call(dist.destroy_process_group).outcome()
 
 
-def exit_after_the_peers_abort():
+def report_after_the_peers_abort():
+    """Whether an exit beside that import crashes is a race, so the import is what we look for."""
+
+    def note(event, _):
+        if event == "import" and threading.get_ident() not in threading._active:
+            imported.set()
+
+    imported = threading.Event()
+    sys.addaudithook(note)
     _abort_after_the_peers()
-    emit("exiting")
-    sys.exit()
+    return "imports on a thread of torch's" if imported.wait(2 * PATIENCE) else "no such import"
 
 
 def destroy_alone():
