@@ -183,6 +183,15 @@ def test_with_no_stop_a_broken_pipe_still_raises(launch, launcher):
     assert "BrokenPipeError" in job.err
 
 
+def assert_saves_with_its_reader_gone(spawn, script):
+    reader, writer = os.pipe()
+    job = spawn([*CLI, script], stdout=writer).wait_for("ready", 1)
+    os.close(writer), os.close(reader)
+    job.signal(SIGTERM)
+    assert job.end(STOPPING) == 143
+    assert job.ranks("saved") == [0], job
+
+
 def test_native_writes_and_children_are_covered_too(spawn, write):
     script = write("""
         import events, nccl_spawn, os, stat, subprocess
@@ -193,12 +202,7 @@ def test_native_writes_and_children_are_covered_too(spawn, write):
         subprocess.run(["echo", "saving"], check=True)
         events.emit("saved")
     """)
-    reader, writer = os.pipe()
-    job = spawn([*CLI, script], stdout=writer).wait_for("ready", 1)
-    os.close(writer), os.close(reader)
-    job.signal(SIGTERM)
-    assert job.end(STOPPING) == 143
-    assert job.ranks("saved") == [0], job
+    assert_saves_with_its_reader_gone(spawn, script)
 
 
 def test_a_stream_that_the_script_has_opened_again_is_covered_too(spawn, write):
@@ -212,12 +216,7 @@ def test_a_stream_that_the_script_has_opened_again_is_covered_too(spawn, write):
             print("saving", file=out)
             events.emit("saved")
     """)
-    reader, writer = os.pipe()
-    job = spawn([*CLI, script], stdout=writer).wait_for("ready", 1)
-    os.close(writer), os.close(reader)
-    job.signal(SIGTERM)
-    assert job.end(STOPPING) == 143
-    assert job.ranks("saved") == [0], job
+    assert_saves_with_its_reader_gone(spawn, script)
 
 
 def test_an_exception_from_a_handler_makes_no_line_appear_twice(spawn, write):
