@@ -93,14 +93,16 @@ def test_nor_in_one_that_goes_on_working_for_good(cli):
     assert "rank 0 was interrupted while it handled StopIteration" in job.err
 
 
-def test_a_signal_that_lands_as_a_lock_is_taken_does_not_leave_it_held(cli):
+@pytest.mark.parametrize("first", ["SIGTERM", "SIGUSR1"], ids=["alone", "in a handler"])
+def test_a_signal_that_lands_as_a_lock_is_taken_does_not_leave_it_held(cli, first):
     job = cli(
-        """
+        f"""
         import events, signal, sys, threading
         condition, main = threading.Condition(threading.Lock()), threading.get_ident()
+        signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
         def hand_over():
-            events.wait(lambda: sys._current_frames()[main].f_code.co_name == "__enter__")
-            signal.raise_signal(signal.SIGTERM)  # on this thread, so the main one sleeps on
+            events.wait(lambda: sys._current_frames()[main].f_locals.get("self") is condition)
+            signal.raise_signal(signal.{first})  # on this thread, so the main one sleeps on
             condition.release()
         condition.acquire()
         threading.Thread(target=hand_over).start()

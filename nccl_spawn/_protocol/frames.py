@@ -1,7 +1,7 @@
 """Tells the user's stack frames from those of libraries."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 
 from .messages import Frame
@@ -14,12 +14,19 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
-def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
-    found = []
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
-        found.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        yield frame
         frame = frame.f_back
-    return tuple(reversed(found))
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def stack_of(top: FrameType | None) -> tuple[Frame, ...]:
+    stack = reversed(list(outwards(top)))
+    return tuple(Frame(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in stack)
 
 
 def without_launcher(frames: Sequence[Frame]) -> Sequence[Frame]:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from types import FrameType
 
+from .._protocol.frames import module_of, outwards
 from .._protocol.groups import Counts
 from .._protocol.messages import Failure, Raised, Taken, Unwinding
 from .._system.pristine import time
@@ -192,7 +193,7 @@ class PendingException:
         return not marked.isdisjoint(in_flight) or failures.is_communication(error)
 
 
-def _is_at_lock(frame: FrameType | None) -> bool:
-    if frame is None or frame.f_code.co_name not in _LOCK_STEPS:
-        return False
-    return frame.f_globals.get("__name__") in _LOCK_MODULES
+def _is_at_lock(top: FrameType | None) -> bool:
+    """At any depth, since this signal may have landed in the handler of another."""
+    steps = (frame for frame in outwards(top) if frame.f_code.co_name in _LOCK_STEPS)
+    return any(module_of(frame) in _LOCK_MODULES for frame in steps)
