@@ -139,6 +139,13 @@ def test_a_rank_that_computes_is_not_blocked_and_neither_is_its_peer(launch, how
     assert ([event["total"] for event in job.events("saved")], forced(job)) == ([2, 2], []), job
 
 
+def test_a_rank_that_computes_with_no_group_is_not_killed_as_deaf(launch):
+    job = launch("cli", "saves.computes_alone", nprocs=1)
+    ctrl_c(job.wait_for("ready", 1))
+    assert job.end(STOPPING) == 130
+    assert job.ranks("finally") == [0], job
+
+
 def test_a_busy_python_thread_does_not_hide_a_deadlock(launch):
     env = {"NCCL_SPAWN_SHUTDOWN_TIMEOUT": "150"}
     job = launch("cli", "saves.deadlocks_beside_a_busy_thread", env=env)

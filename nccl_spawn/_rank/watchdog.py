@@ -160,7 +160,9 @@ class Watchdog:
     def _works(self, report: Progress, now: float) -> bool:
         # A thread that waits for the GPU, or inside NCCL, spins.
         may_spin = report.busy or of_backend("nccl", report.inside)
-        if report.waiting and report.interrupted is None and not may_spin:
+        # With no group it may get no nudges, but then the signal that it has not taken tells.
+        is_native = report.waiting or not (report.counts or self._rank.pending.has_had_signal)
+        if is_native and report.interrupted is None and not may_spin:
             return self._cpu.has_advanced(now)
         self._cpu.forget()
         return report.busy and self._rank.pending.has_had_signal

@@ -182,24 +182,34 @@ def saves_on_ctrl_c_after_its_peer_has_left(rank):
             emit("saved")
 
 
-def computes_while_its_peer_waits(rank):
-    """Rank 0 burns the CPU in a call that no signal interrupts, as in a long backward."""
+def compute():
+    """Burn the CPU in a call that no signal interrupts, as in a long backward."""
     libc, lock, worker = ctypes.CDLL(None), ctypes.create_string_buffer(8), ctypes.c_ulong()
     libc.pthread_spin_init(lock, 0), libc.pthread_spin_lock(lock)
+    threading.Timer(SLOW, libc.pthread_spin_unlock, [lock]).start()
+    emit("ready")
+    if HOW == "native thread":
+        libc.pthread_create(ctypes.byref(worker), None, libc.pthread_spin_lock, lock)
+        libc.pthread_join(worker, None)
+    else:
+        libc.pthread_spin_lock(lock)
+
+
+def computes_while_its_peer_waits(rank):
     with ddp.group():
-        if rank == 0:
-            threading.Timer(SLOW, libc.pthread_spin_unlock, [lock]).start()
         try:
-            emit("ready")
-            if rank == 1:
-                ddp.total()
-            elif HOW == "main thread":
-                libc.pthread_spin_lock(lock)
+            if rank == 0:
+                compute()
             else:
-                libc.pthread_create(ctypes.byref(worker), None, libc.pthread_spin_lock, lock)
-                libc.pthread_join(worker, None)
+                emit("ready")
+                ddp.total()
         except KeyboardInterrupt:
             emit("saved", total=ddp.total() if rank == 0 else 2)
+
+
+def computes_alone(rank):
+    with clean_up():
+        compute()
 
 
 def deadlocks_beside_a_busy_thread(rank):
