@@ -59,7 +59,7 @@ def _of_rank(rank: RankEnd) -> BaseException:
     else:
         name = signals.name(-code) if code < 0 else None
         how = f"signal {name}" if name else LOST_RESULT if lost else f"exit code {code}"
-        if rank.summary == UNFINISHED:
+        if rank.unfinished:
             how += f", after {UNFINISHED}"
         if rank.traceback:
             how += f", after this error:\n{last_screen.error_behind_exit(rank)}"

@@ -65,6 +65,7 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         peak_memory=death.peak_memory,
         aborted=rank.spoiled or bool(rank.cut),
         host=state.rules.host,
+        unfinished=end == "hung" and rank.unfinished == "own",
     )
 
 

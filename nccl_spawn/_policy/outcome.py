@@ -43,6 +43,7 @@ class RankEnd(NamedTuple):
     peak_memory: int | None = None
     aborted: bool = False
     host: str = ""
+    unfinished: bool = False  # it ended with a collective of its own that had to be aborted
 
 
 class Cause(NamedTuple):
@@ -93,7 +94,7 @@ class Outcome(NamedTuple):
         if cause.kind == "failure":
             first = self.failures[0]
             # Such a rank may have died by a signal, but only because we raised in it.
-            code = 1 if first.summary == UNFINISHED else first.exit_code or 1
+            code = 1 if first.unfinished else first.exit_code or 1
             return code if code > 0 else 128 - code
         if cause.kind == "signal":
             return 128 + (cause.signum or signal.SIGTERM)

@@ -1,11 +1,11 @@
 """Tells a native call that computes, or moves data, from one that only waits."""
 
 import os
-import threading
 from contextlib import suppress
 
 from .._system import process
 from .._system.pristine import thread
+from .group_use import own_threads
 
 _WINDOW = 0.5
 _TICKS = 3  # of 10 ms, on one thread. An idle Gloo thread wakes often, but takes far less
@@ -20,7 +20,7 @@ class CpuMeter:
 
     def has_advanced(self, now: float) -> bool:
         ticks = _ticks()
-        is_recent = now - self._since <= 2 * _WINDOW
+        is_recent = now - self._since <= 2 * _WINDOW  # else Python may have run since, unseen
         gains = (used - self._before.get(each, used) for each, used in ticks.items())
         has_advanced = is_recent and any(gain >= _TICKS for gain in gains)
         if has_advanced or now - self._since >= _WINDOW:
@@ -32,10 +32,7 @@ class CpuMeter:
 
 
 def _ticks() -> dict[int, int]:
-    listed = list(threading._active.values())  # type: ignore[attr-defined]
-    main = threading.main_thread()
-    own = (each for each in listed if each is not main and type(each).__name__ != "_DummyThread")
-    others = {thread.get_native_id(), *(each.native_id for each in own)}
+    others = {thread.get_native_id(), *(each.native_id for each, _ in own_threads())}
     ticks = {}
     with suppress(OSError):  # there may be no descriptor to spare
         for each in set(map(int, os.listdir("/proc/self/task"))) - others:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
+from .._protocol.frames import module_of, outwards
 from .._protocol.groups import Groups, of_backend
 from .._system.pristine import thread, time
 from . import communicators, lingering
@@ -30,7 +31,7 @@ def look(main_thread: int) -> Use:
     live = {id(group): group for group in communicators.groups()}
     used: Groups = frozenset()
     working = False
-    for each, top in _threads():
+    for each, top in own_threads():
         if not _is_within(top, _DISTRIBUTED) and lingering.only_waits(each, top, may_listen=True):
             continue
         groups = _groups_of(top, live) if live else []
@@ -38,7 +39,7 @@ def look(main_thread: int) -> Use:
             # Of a group that has both backends, a save takes Gloo.
             used |= of_backend("gloo", keys) or frozenset(keys)
         matters = bool(groups) or not each.daemon
-        working |= matters and _module(top) != communicators.C10D
+        working |= matters and module_of(top) != communicators.C10D
     main = sys._current_frames().get(main_thread)
     called = _argument(main, live) if main and live else None
     return Use(frozenset(communicators.keys(called) if called else ()), used, working)
@@ -49,7 +50,7 @@ def await_checkpoints(rank: CurrentRank, failing: bool) -> None:
     is_cut_short = failing or rank.stopping or rank.pending.has_stopped
     deadline = time.monotonic() + rank.spec.shutdown_timeout
     while is_cut_short and time.monotonic() < deadline:
-        others = (top for each, top in _threads() if each.ident != thread.get_ident())
+        others = (top for each, top in own_threads() if each.ident != thread.get_ident())
         if not any(_is_within(top, _CHECKPOINT) for top in others):
             break
         time.sleep(0.02)
@@ -57,8 +58,8 @@ def await_checkpoints(rank: CurrentRank, failing: bool) -> None:
 
 def checkpoint_reads_gpu() -> bool:
     """Whether a thread is in a distributed checkpoint whose tensors are not all copied yet."""
-    stacks = (frame for _, top in _threads() for frame in _stack(top))
-    saves = (frame for frame in stacks if _module(frame).startswith(_CHECKPOINT))
+    stacks = (frame for _, top in own_threads() for frame in outwards(top))
+    saves = (frame for frame in stacks if module_of(frame).startswith(_CHECKPOINT))
     return any(_is_on_gpu(frame.f_locals.get("state_dict")) for frame in saves)
 
 
@@ -69,7 +70,7 @@ def _is_on_gpu(state: Any, depth: int = 6) -> bool:
     return isinstance(state, sys.modules["torch"].Tensor) and state.is_cuda
 
 
-def _threads() -> Iterator[tuple[threading.Thread, FrameType]]:
+def own_threads() -> Iterator[tuple[threading.Thread, FrameType]]:
     """Not those that native code started: autograd's work for the main thread."""
     tops = sys._current_frames()
     for each in list(threading._active.values()):  # type: ignore[attr-defined]
@@ -78,23 +79,13 @@ def _threads() -> Iterator[tuple[threading.Thread, FrameType]]:
             yield each, top
 
 
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
 def _is_within(top: FrameType, package: str) -> bool:
-    return any(_module(frame).startswith(package) for frame in _stack(top))
+    return any(module_of(frame).startswith(package) for frame in outwards(top))
 
 
 def _argument(frame: FrameType, live: dict[int, Any]) -> Any:
     """The group that this function of torch.distributed was given."""
-    module = _module(frame)
+    module = module_of(frame)
     given = frame.f_locals if module.startswith(_DISTRIBUTED) and module != _SAVE_PROCESS else {}
     values = [given[name] for name in _PARAMETERS if name in given]
     named = [live[id(value)] for value in values if id(value) in live]
@@ -105,10 +96,10 @@ def _argument(frame: FrameType, live: dict[int, Any]) -> Any:
 
 def _groups_of(top: FrameType, live: dict[int, Any]) -> list[Any]:
     """Inside torch, the group that was passed. Else those that the thread's code can name."""
-    passed = [group for frame in _stack(top) if (group := _argument(frame, live))]
+    passed = [group for frame in outwards(top) if (group := _argument(frame, live))]
     found = set()
-    for frame in _stack(top):
-        if not _module(frame).startswith(("torch.", "threading", "concurrent.")):
+    for frame in outwards(top):
+        if not module_of(frame).startswith(("torch.", "threading", "concurrent.")):
             found |= live.keys() & set(map(id, _named_by(frame)))
     return [live[each] for each in found] + passed[-1:]
 

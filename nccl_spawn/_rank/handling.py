@@ -4,13 +4,14 @@ import sys
 from functools import lru_cache
 from types import FrameType
 
+from .._protocol.frames import module_of, outwards
 from . import failures
 
 
 def is_inside_torch(error: BaseException | None) -> bool:
     """Whether the error has yet to reach the script."""
     frame = _handler(error)
-    return bool(frame and str(frame.f_globals.get("__name__")).startswith("torch."))
+    return bool(frame and module_of(frame).startswith("torch."))
 
 
 def is_in_except_clause(error: BaseException | None) -> bool:
@@ -36,8 +37,5 @@ def _except_clauses(file: str) -> list[range]:
 def _handler(error: BaseException | None) -> FrameType | None:
     """The outermost, since what a clean-up calls may raise and catch errors of its own."""
     handlers = {each.__traceback__.tb_frame for each in failures.chain(error) if each.__traceback__}
-    found, frame = None, sys._getframe().f_back
-    while frame:
-        found = frame if frame in handlers else found
-        frame = frame.f_back
-    return found
+    found = [frame for frame in outwards(sys._getframe(1)) if frame in handlers]
+    return found[-1] if found else None

@@ -51,7 +51,7 @@ def look_at_threads(longest_timer: float | None) -> Threads:
         if top is None or not only_waits(thread, top, thread.daemon and longest_timer is None):
             place = frames.where(frames.stack_of(top))
             return Threads(f"thread {thread.name!r}" + f" at {place}" * bool(place))
-        if longest_timer and not thread.daemon and _module(top) in _WAITING_MODULES:
+        if longest_timer and not thread.daemon and frames.module_of(top) in _WAITING_MODULES:
             timeout = top.f_locals.get("timeout")
             if isinstance(timeout, int | float) and timeout <= longest_timer:
                 timers.append(timeout)
@@ -71,16 +71,14 @@ def only_waits(thread: threading.Thread, top: FrameType, may_listen: bool) -> bo
     import linecache
 
     frame: FrameType | None = top
-    while frame and _module(frame) in _LISTENING_MODULES:  # as under multiprocessing's queues
+    while (
+        frame and frames.module_of(frame) in _LISTENING_MODULES
+    ):  # as under multiprocessing's queues
         frame = frame.f_back
     if frame is not top and may_listen:
         return True
-    if frame and _module(frame) in _WAITING_MODULES and frame.f_code.co_name in _WAITS:
+    if frame and frames.module_of(frame) in _WAITING_MODULES and frame.f_code.co_name in _WAITS:
         return True
     line = linecache.getline(top.f_code.co_filename, top.f_lineno or 0)
     now = process.stat(thread.native_id or 0)
     return bool(now and now.state == "S" and re.search(_WAITING_LINE, line))
-
-
-def _module(frame: FrameType) -> object:
-    return frame.f_globals.get("__name__")

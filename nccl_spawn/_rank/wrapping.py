@@ -10,6 +10,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, Literal
 
+from .._protocol.frames import module_of, outwards
 from .._protocol.messages import Awaits
 from .._system.pristine import select
 from . import current
@@ -58,12 +59,11 @@ def behind_an_exception(top: FrameType | None) -> Awaits | None:
 
 def _calls(*tops: FrameType | None) -> _Calls:
     found: _Calls = {}
-    for frame in tops:
-        while frame:
-            module = str(frame.f_globals.get("__name__"))
+    for top in tops:
+        for frame in outwards(top):
+            module = module_of(frame)
             key = "subprocess" if module in _SUBPROCESS else module, frame.f_code.co_name
             found.setdefault(key, frame)
-            frame = frame.f_back
     return found
 
 

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from .._policy.outcome import UNFINISHED, Blame, Outcome, RankEnd
+from .._policy.outcome import Blame, Outcome, RankEnd
 from .._protocol import frames
 from .._system import signals
 from .._system.sweep import Leftover
@@ -107,7 +107,7 @@ def _what_happened(group: list[RankEnd], outcome: Outcome, also: str) -> str:
     if len(group) == 1:
         host = f" on {first.host}" if len({rank.host for rank in outcome.ranks} - {""}) > 1 else ""
         who += f" (pid {first.pid}{host})"
-    if first.end == "hung" and first.summary != UNFINISHED:
+    if first.end == "hung" and not first.unfinished:
         return f"{who} {also}hung in destroy_process_group"
     kind = wording.printable(first.summary.partition(":")[0])
     if first.end == "raised":
