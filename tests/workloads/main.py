@@ -7,6 +7,7 @@ main.py MODULE.FUNCTION ENTRY NPROCS OPTIONS   as the caller of start, run or to
 import importlib
 import json
 import os
+import re
 import signal
 import sys
 
@@ -39,7 +40,7 @@ def call(name, entry, nprocs, options):
     }[entry]
     if '"fork"' in options and not name.startswith("plain"):
         importlib.import_module(name.split(".")[0])  # as a script's own imports would be
-    if name.startswith("ddp") and ("raises" in name or "segfaults" in name):
+    if re.match(r"ddp\..*(raises|segfaults|unmatched)|saves\.async", name):
         importlib.import_module("torch")  # else start() imports it to raise, as part of the stop
     launch = getattr(importlib.import_module(module), function)
     try:
