@@ -28,7 +28,7 @@ def assert_rank_two_is_spoiled(job):
 @pytest.mark.parametrize("when", ["outstanding", "just in time", "later", "with the GIL"])
 def test_the_next_rank_in_the_ring_saves_no_wrong_value(launch, ring, when):
     env = {**ring, "JOB_HOW": f"fails, {when}", "NCCL_SPAWN_SHUTDOWN_TIMEOUT": "15"}
-    job = launch("cli", "saves.neighbours", 3, env=env).wait_for("ready", 3)
+    job = launch("cli", "own_saves.neighbours", 3, env=env).wait_for("ready", 3)
     release(job)
     assert job.end(STOPPING) == 3
     assert_rank_two_is_spoiled(job)
@@ -39,7 +39,7 @@ def test_the_next_rank_in_the_ring_saves_no_wrong_value(launch, ring, when):
 @pytest.mark.parametrize("how", ["raises", "shuts down"])
 def test_a_ranks_own_abort_marks_the_job_too(launch, ring, how):
     env = {**ring, "JOB_HOW": how, "NCCL_SPAWN_SHUTDOWN_TIMEOUT": "8"}
-    job = launch("cli", "saves.neighbours", 3, env=env).wait_for("ready", 3)
+    job = launch("cli", "own_saves.neighbours", 3, env=env).wait_for("ready", 3)
     release(job)
     assert job.end(STOPPING) != 0
     assert_rank_two_is_spoiled(job)
@@ -48,7 +48,7 @@ def test_a_ranks_own_abort_marks_the_job_too(launch, ring, how):
 
 
 def test_orphans_warn_each_other(launch, ring):
-    job = launch("cli", "saves.neighbours", 3, env={**ring, "JOB_HOW": "orphans, just in time"})
+    job = launch("cli", "own_saves.neighbours", 3, env={**ring, "JOB_HOW": "orphans, just in time"})
     release(job.wait_for("ready", 3))
     kill_launcher(job)
     job.end(STOPPING)
@@ -58,7 +58,7 @@ def test_orphans_warn_each_other(launch, ring):
 @pytest.mark.parametrize("how", ["fails, just in time", "raises", "orphans, just in time"])
 def test_the_mark_reaches_other_nodes(node, ring, how):
     env = {**ring, "JOB_HOW": how, "NCCL_SPAWN_SHUTDOWN_TIMEOUT": "8"}
-    jobs = [node(n, "static", "saves.neighbours", nprocs=2 - n, env=env) for n in (0, 1)]
+    jobs = [node(n, "static", "own_saves.neighbours", nprocs=2 - n, env=env) for n in (0, 1)]
     release(jobs[0].wait_for("ready", 3))
     if "orphans" in how:
         jobs[0].signal(SIGKILL)
@@ -68,7 +68,7 @@ def test_the_mark_reaches_other_nodes(node, ring, how):
 
 def test_a_rank_that_holds_the_gil_is_waited_for_and_keeps_its_save(launch, ring):
     job = launch(
-        "cli", "saves.holds_the_gil_with_good_tensors", 3, env={**ring, "JOB_HOW": "fails"}
+        "cli", "own_saves.holds_the_gil_with_good_tensors", 3, env={**ring, "JOB_HOW": "fails"}
     )
     release(job.wait_for("ready", 3))
     assert job.end(STOPPING) == 3
@@ -94,7 +94,7 @@ def test_a_save_through_a_process_is_refused_too(launch, ring, how):
 
 @pytest.mark.parametrize(("how", "stop"), [("destroys", ctrl_c), ("loses its peer", release)])
 def test_an_except_clause_does_not_go_on_to_save_after_an_abort(launch, ring, how, stop):
-    job = launch("cli", "saves.saves_in_except", env={**ring, "JOB_HOW": how})
+    job = launch("cli", "own_saves.saves_in_except", env={**ring, "JOB_HOW": how})
     stop(job.wait_for("ready"))
     assert job.end(STOPPING) != 0
     assert 0 not in job.ranks("saved"), job
@@ -102,14 +102,14 @@ def test_an_except_clause_does_not_go_on_to_save_after_an_abort(launch, ring, ho
 
 
 def test_an_abort_waits_for_a_rank_whose_clean_up_gets_on(launch, ring):
-    job = launch("cli", "saves.saves_a_snapshot", 3, env=ring)
+    job = launch("cli", "own_saves.saves_a_snapshot", 3, env=ring)
     ctrl_c(job.wait_for("ready", 3))
     assert job.end(STOPPING) == 130
     assert 0 in job.ranks("saved"), job
 
 
 def test_a_subgroup_that_is_destroyed_as_the_stop_begins_can_be_aborted(launch, ring):
-    job = launch("cli", "saves.destroys_a_stuck_subgroup", env=ring).wait_for("ready")
+    job = launch("cli", "own_saves.destroys_a_stuck_subgroup", env=ring).wait_for("ready")
     job.signal(SIGSTOP)  # so that the rank knows of the stop before its supervisor does
     release(job)
     job.wait_for("destroying", 1).signal(SIGCONT)

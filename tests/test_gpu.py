@@ -56,7 +56,7 @@ def test_an_async_save_outlasts_an_abort_beside_it(launch, gpu, workload):
 
 
 def test_a_neighbour_that_queues_work_late_saves_nothing(launch, gpu):
-    job = launch("cli", "saves.neighbours", 3, env={**gpu, "JOB_HOW": "fails, just in time"})
+    job = launch("cli", "own_saves.neighbours", 3, env={**gpu, "JOB_HOW": "fails, just in time"})
     release(job.wait_for("ready", 3))
     assert job.end(STOPPING) == 3
     assert not job.events("saved"), job
@@ -64,7 +64,7 @@ def test_a_neighbour_that_queues_work_late_saves_nothing(launch, gpu):
 
 
 def test_a_neighbour_with_no_work_keeps_its_save(launch, gpu):
-    job = launch("cli", "saves.neighbours", 3, env={**gpu, "JOB_HOW": "fails, idle"})
+    job = launch("cli", "own_saves.neighbours", 3, env={**gpu, "JOB_HOW": "fails, idle"})
     release(job.wait_for("ready", 3))
     assert job.end(STOPPING) == 3
     assert [(event["rank"], event["value"]) for event in job.events("saved")] == [(2, 3)], job

@@ -57,21 +57,21 @@ def test_a_cut_says_which_rank_which_group_and_why(launch):
 
 
 def test_a_thread_of_the_scripts_own_keeps_its_group(launch):
-    job = in_flight(launch("cli", "saves.own_thread_beside_a_step"))
+    job = in_flight(launch("cli", "own_saves.own_thread_beside_a_step"))
     ctrl_c(job)
     assert job.end(STOPPING) == 130
     assert job.ranks("saved") == job.ranks("finally") == [0, 1], job
 
 
 def test_a_rank_whose_thread_uses_a_group_has_not_left_it(launch):
-    job = launch("cli", "saves.thread_outlives_its_function").wait_for("ready")
+    job = launch("cli", "own_saves.thread_outlives_its_function").wait_for("ready")
     sigterm(job.wait_for("returned", 1))
     assert job.end(STOPPING) == 143
     assert (job.ranks("saved"), forced(job)) == ([0], []), job
 
 
 def test_a_sleeping_rank_that_has_missed_a_nudge_is_not_blocked(launch):
-    job = launch("cli", "saves.misses_a_nudge").wait_for("ready")
+    job = launch("cli", "own_saves.misses_a_nudge").wait_for("ready")
     release(job)
     assert job.end(STOPPING) == 139
     assert [event["aborted"] for event in job.events("woke")] == [False], job
@@ -114,7 +114,7 @@ def test_a_dead_rank_strands_nobody_in_a_group_that_it_was_not_in(launch):
 
 def test_a_rank_that_waits_for_a_peers_save_is_left_alone_until_late(launch):
     env = {"JOB_WRITE_TAKES": "9.3", "NCCL_SPAWN_SHUTDOWN_TIMEOUT": "12"}
-    job = launch("cli", "saves.saves_until_late_in_the_grace", env=env).wait_for("ready")
+    job = launch("cli", "own_saves.saves_until_late_in_the_grace", env=env).wait_for("ready")
     sigterm(job)
     assert job.end(STOPPING) == 143
     assert [event["total"] for event in job.events("saved")] == [2, 2], job
@@ -125,7 +125,9 @@ def test_a_rank_that_waits_for_a_peers_save_is_left_alone_until_late(launch):
 def test_ctrl_c_is_not_hidden_by_the_error_of_a_peer_that_it_has_ended(launch, launcher, how):
     if how == "backward" and torch.__version__ < (2, 13):
         pytest.skip("depends on torch running Python as the error leaves its backward")
-    job = launch(launcher, "saves.saves_on_ctrl_c_after_its_peer_has_left", env={"JOB_HOW": how})
+    job = launch(
+        launcher, "own_saves.saves_on_ctrl_c_after_its_peer_has_left", env={"JOB_HOW": how}
+    )
     ctrl_c(job.wait_for("ready"))
     job.end(STOPPING)
     assert job.ranks("saved") == [0, 1], job
@@ -133,14 +135,14 @@ def test_ctrl_c_is_not_hidden_by_the_error_of_a_peer_that_it_has_ended(launch, l
 
 @pytest.mark.parametrize("how", ["main thread", "native thread"])
 def test_a_rank_that_computes_is_not_blocked_and_neither_is_its_peer(launch, how):
-    job = launch("cli", "saves.computes_while_its_peer_waits", env={"JOB_HOW": how})
+    job = launch("cli", "own_saves.computes_while_its_peer_waits", env={"JOB_HOW": how})
     ctrl_c(job.wait_for("ready"))
     assert job.end(STOPPING) == 130
     assert ([event["total"] for event in job.events("saved")], forced(job)) == ([2, 2], []), job
 
 
 def test_a_rank_that_computes_with_no_group_is_not_killed_as_deaf(launch):
-    job = launch("cli", "saves.computes_alone", nprocs=1)
+    job = launch("cli", "own_saves.computes_alone", nprocs=1)
     ctrl_c(job.wait_for("ready", 1))
     assert job.end(STOPPING) == 130
     assert job.ranks("finally") == [0], job
@@ -148,7 +150,7 @@ def test_a_rank_that_computes_with_no_group_is_not_killed_as_deaf(launch):
 
 def test_a_busy_python_thread_does_not_hide_a_deadlock(launch):
     env = {"NCCL_SPAWN_SHUTDOWN_TIMEOUT": "150"}
-    job = launch("cli", "saves.deadlocks_beside_a_busy_thread", env=env)
+    job = launch("cli", "own_saves.deadlocks_beside_a_busy_thread", env=env)
     ctrl_c(job.wait_for("ready"))
     assert job.end(STOPPING) == 130
     assert job.ranks("finally") == [0, 1], job
