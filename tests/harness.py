@@ -110,6 +110,7 @@ class Job:
     def __init__(self, folder, argv, env=None, terminal=None, events=None, **streams):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True)
+        self._is_torchs = not {"mp", TORCHRUN[-1]}.isdisjoint(argv)
         self.events_path = events or self.folder / "events"
         self.events_path.touch()
         environment = {
@@ -237,6 +238,8 @@ class Job:
 
     def end(self, seconds=STARTUP):
         """Wait until no process is left, and return the launcher's status."""
+        if self._is_torchs:  # STOPPING is our promise. torch's launchers add an exit of their own
+            seconds = max(seconds, STARTUP)
         try:
             self._keeper.wait(seconds)
         except subprocess.TimeoutExpired:
