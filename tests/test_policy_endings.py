@@ -60,15 +60,15 @@ def test_a_second_ctrl_c_ends_the_wait_for_other_nodes():
 
 @pytest.mark.parametrize("end", [[exits(5, 0, -SIGKILL)], finishes(5, 0)])
 def test_a_stack_that_was_only_asked_for_is_not_the_place_of_death(end):
-    stack = m.Stack((m.Frame("train.py", 3, "early"),), {})
+    stack = m.Stack((m.Frame("train.py", 3, "early"),))
     asked = [says(0, 0, m.Ready(1)), (1, e.Signalled(SIGURG)), says(1.1, 0, stack)]
     story = Story([*asked, *end, *obeys(6, 1, SIGTERM)])
-    assert story.of_kind(a.Show)[0].stacks[0] == stack
+    assert story.of_kind(a.Show)[0].portraits[0].stack == stack
     assert story.outcome.ranks[0].stack == ()
 
 
 def test_the_stack_from_just_before_our_kill_is():
-    stack = m.Stack((m.Frame("train.py", 3, "stuck"),), {})
+    stack = m.Stack((m.Frame("train.py", 3, "stuck"),))
     events = [says(0, 0, m.Ready(1)), (0, e.Signalled(SIGTERM)), *obeys(1, 1, SIGTERM)]
     events.append(says(0.05, 0, m.Heard(SIGTERM)))
     story = Story([*events, says(4.1, 0, stack), exits(4.5, 0, -SIGKILL)])

@@ -11,6 +11,7 @@ from nccl_spawn._policy.deadlines import AFTER_ABORT
 from nccl_spawn._policy.ending import OTHERS_WAIT, REAP_WAIT
 from nccl_spawn._policy.other_nodes import all_peers
 from nccl_spawn._policy.outcome import Cause, Outcome
+from nccl_spawn._policy.pictures import NODES_WAIT
 from nccl_spawn._policy.state import Death, NodeView, Peer
 from nccl_spawn._protocol import messages as m
 
@@ -21,7 +22,7 @@ STOPS = st.sampled_from([SIGINT, SIGTERM])
 COUNTS = st.dictionaries(st.sampled_from([NCCL, GLOO, NCCL._replace(name="1")]), st.integers(0, 3))
 GROUPS = st.frozensets(st.sampled_from([NCCL, GLOO]))
 PROGRESS = st.builds(
-    m.Progress,
+    lambda *fields: m.Progress(*fields),  # so that the later fields keep their defaults
     COUNTS,
     FLAG,
     st.none() | COUNTS,
@@ -32,6 +33,7 @@ PROGRESS = st.builds(
     GROUPS,
     FLAG,
     FLAG,
+    FLAG,
 )
 MESSAGES = st.one_of(
     st.builds(m.Heard, st.sampled_from([SIGINT, SIGTERM, SIGUSR1, SIGURG])),
@@ -40,13 +42,14 @@ MESSAGES = st.one_of(
     PROGRESS,
     st.builds(m.Teardown, FLAG, FLAG),
     st.builds(m.Holding, FLAG, FLAG),
-    st.sampled_from([m.Ended(), m.Ended(BOOM), m.Ready(1), m.Stack((), {})]),
+    st.sampled_from([m.Ended(), m.Ended(BOOM), m.Ready(1), m.Stack(())]),
     st.sampled_from([m.Raised(), m.Cooperates(), m.Aborted()]),
+    st.sampled_from([m.Joined(), m.Pulse(), m.Pulse(2, 1, 2), m.Seen()]),
 )
 PEERS = st.lists(st.builds(Peer, FLAG, PROGRESS), max_size=2).map(tuple)
 ELSEWHERE = m.Why("deaf", 9)
 VIEWS = st.builds(
-    NodeView,
+    lambda *fields: NodeView(*fields),
     st.none() | STOPS,
     FLAG,
     PEERS,
@@ -93,8 +96,9 @@ def test_any_job_ends_in_time_and_is_forced_no_earlier_than_allowed(
     assert story.swept_at <= began + grace + PICTURE + REAP_WAIT + 2 * STEP
     for_others = 0 if remote is None else grace + OTHERS_WAIT
     assert story.finished_at <= max(story.swept_at, LAST_SIGNAL) + for_others + 2 * STEP
-    if timeout and story.swept_at > timeout + PICTURE:
-        assert began <= timeout + PICTURE
+    whole_picture = PICTURE + NODES_WAIT * (remote is not None)
+    if timeout and story.swept_at > timeout + whole_picture:
+        assert began <= timeout + whole_picture
     if stop and stop.reason != "remote":  # for that one, the other node has the cause
         assert story.outcome.exit_status != 0
 

@@ -142,7 +142,7 @@ class FunctionJob:
         with suppress(KeyboardInterrupt):
             self.join(len(self.state.ranks), None, None)
         # Nobody is left to raise to.
-        if self.outcome and self.outcome.cause.kind in ("failure", "timeout"):
+        if self.outcome and self.outcome.cause.kind in ("failure", "timeout", "hang"):
             last_screen.show_cause(self.outcome, self._console)
             self._console.flush()
 
@@ -171,7 +171,8 @@ class FunctionJob:
         first = outcome.failures[0] if outcome.cause.kind == "failure" else None
         # The exception will not tell of these.
         hidden = first and (first.end in ("signalled", "hung") or self._job.error)
-        if hidden or outcome.cause.kind == "internal":
+        is_untold = outcome.cause.kind != "hang" and last_screen.stuck_errors(outcome)
+        if hidden or is_untold or outcome.desertion or outcome.cause.kind == "internal":
             last_screen.show_cause(outcome, self._console)
         self._console.flush()
 

@@ -27,6 +27,7 @@ def start(
     shutdown_timeout: float | None = None,
     abort_after: float | None = None,
     timeout: float | None = None,
+    hang_timeout: float | None = None,
     report: str | os.PathLike[str] | None = None,
 ) -> "ProcessContext | None":
     """Run `fn(i, *args)` in `nprocs` processes, as torch.multiprocessing.start_processes does.
@@ -38,13 +39,17 @@ def start(
         shutdown_timeout: seconds that ranks get to clean up before they are killed (30).
         abort_after: seconds that a stuck rank waits in a stop before it is freed (1).
         timeout: seconds after which the job is stopped with a TimeoutError (no limit).
+        hang_timeout: stop with a TimeoutError at a deadlock, or when no operation of a process
+            group has begun or ended for so many seconds (never).
         report: the path of a JSON report to write (none).
 
     Returns:
         None, or a ProcessContext if `join` is false.
     """
     given = {"shutdown_timeout": shutdown_timeout, "abort_after": abort_after, "timeout": timeout}
-    call, nprocs, resolved = _checked(fn, args, nprocs, **given, report=report)
+    call, nprocs, resolved = _checked(
+        fn, args, nprocs, **given, hang_timeout=hang_timeout, report=report
+    )
     if sys.platform != "linux":
         from torch.multiprocessing import start_processes
 
@@ -71,6 +76,7 @@ def run(
     shutdown_timeout: float | None = None,
     abort_after: float | None = None,
     timeout: float | None = None,
+    hang_timeout: float | None = None,
     report: str | os.PathLike[str] | None = None,
 ) -> list[T]:
     """Run `fn(rank, *args)` in `nprocs` processes and return the results, in order of rank.
@@ -80,7 +86,9 @@ def run(
     rank's own exception is the `__cause__` of the one raised here. The settings are start()'s.
     """
     given = {"shutdown_timeout": shutdown_timeout, "abort_after": abort_after, "timeout": timeout}
-    call, nprocs, resolved = _checked(fn, args, nprocs, **given, report=report)
+    call, nprocs, resolved = _checked(
+        fn, args, nprocs, **given, hang_timeout=hang_timeout, report=report
+    )
     if sys.platform != "linux":
         raise NotImplementedError("nccl_spawn.run works only on Linux")
     from .._supervisor import variables

@@ -10,7 +10,8 @@ from .._policy.actions import Action, Kill, Send
 from .._policy.blame import LOST_RESULT
 from .._policy.outcome import UNFINISHED, Outcome, RankEnd
 from .._policy.state import State
-from .._report import last_screen, wording
+from .._policy.verdicts import Hang
+from .._report import hang_text, last_screen, wording
 from .._report.console import Console
 from .._system import signals
 
@@ -36,6 +37,8 @@ def error_for(outcome: Outcome, state: State) -> BaseException | None:
     if cause.kind == "timeout":
         timeout = state.rules.settings.timeout
         return TimeoutError(f"the job was stopped at its timeout of {timeout:g} s")
+    if cause.kind == "hang" and cause.hang:
+        return TimeoutError(_verdict(cause.hang, outcome, state))
     if cause.kind != "failure":
         rank = outcome.ranks[cause.rank or 0]
         return _of_rank(rank._replace(exit_code=-(cause.signum or signal.SIGTERM), traceback=""))
@@ -45,6 +48,14 @@ def error_for(outcome: Outcome, state: State) -> BaseException | None:
         with suppress(Exception):
             error.__cause__ = pickle.loads(ended.failure.pickled)
     return error
+
+
+def _verdict(hang: Hang, outcome: Outcome, state: State) -> str:
+    limit = state.rules.settings.hang_timeout
+    why = "a deadlock" if hang.is_deadlock else f"a hang, with no operation for {limit:g} s"
+    lines = [f"the job was stopped at {why}: {hang_text.summary(hang)}"]
+    lines += (f"  {line}" for line in hang_text.waits_in_full(hang))
+    return wording.inert("\n".join([*lines, *last_screen.stuck_errors(outcome)]))
 
 
 def _of_rank(rank: RankEnd) -> BaseException:

@@ -66,7 +66,7 @@ _FLAGS = {
         ("event-log-handler", "", "NAME", "only null; see --report"),
     ],
 }
-_OURS = {"abort-after", "timeout", "report", "preload"}
+_OURS = {"abort-after", "timeout", "hang-timeout", "report", "preload"}
 _SHAPE = ("nproc-per-node", "nnodes", "node-rank")  # for these, a default would run another job
 # For the others, torchrun takes an empty value as the default, and so do we.
 _NEVER_EMPTY = (
@@ -102,7 +102,8 @@ def _parser(for_help: bool = False) -> _Parser:
         prog="nccl-spawn",
         usage="%(prog)s [FLAGS] SCRIPT [ARGS ...]",
         description="Run a script as the ranks of a PyTorch job, and leave nothing behind.",
-        epilog="torchrun's flags can also be spelled with underscores, or set as PET_* variables.",
+        epilog="kill -URG PID shows where each rank is, and who waits for whom. "
+        "torchrun's flags can also be spelled with underscores, or set as PET_* variables.",
         add_help=False,
     )
     for heading, flags in _FLAGS.items():
@@ -146,7 +147,7 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
             break
         # A flag may be shortened, as with torchrun. Its two spellings are not an ambiguity.
         matches = [name for name in names if f"--{name}".startswith(word.replace("_", "-"))]
-        word = f"--{matches[0]}" if len(matches) == 1 else word
+        word = "--help" if word == "--h" else f"--{matches[0]}" if len(matches) == 1 else word
         if argv and word in valued and not equals:
             equals, value = "=", argv.pop(0)  # joined, so that a negative number gets our message
         own.append(word + equals + value)

@@ -60,18 +60,18 @@ class Launcher:
         """Return the exit status."""
         job, console = self._job, self._console
         self._loop.post(Joining(True))
+        earlier: list[dict[str, object]] = []
         with ExitStack() as lasting:
-            number = 0
-            while (finish := self._run_attempt(number, lasting)).again:
+            while (finish := self._run_attempt(len(earlier), lasting)).again:
                 self._show(finish.outcome)
-                number += 1
+                earlier.append(json_file.earlier_attempt(finish.outcome, job.milestones))
                 if finish.again == "restart":
                     console.say(f"restart {job.state.restarts} of {self._plan.max_restarts}")
-        if isinstance(job.error, UsageError) and number == 0:
+        if isinstance(job.error, UsageError) and not earlier:
             raise job.error
         outcome, path = finish.outcome, self._plan.settings.report
         self._stdout.flush()  # so that the cause comes last
-        json_file.write(path, outcome, job.milestones, console, job.state.restarts)
+        json_file.write(path, outcome, job.milestones, console, job.state.restarts, earlier)
         self._show(outcome)
         for writer in {self._stdout, console}:
             writer.flush(lambda: outcome.exit_status != 0 or self._is_interrupted())
@@ -165,7 +165,8 @@ class Launcher:
             )
         from .._nodes.links import Links
 
-        met = self._rendezvous.meet(plan.nprocs, plan.role, restarts, plan.max_restarts)
+        limits = plan.max_restarts, plan.settings.hang_timeout
+        met = self._rendezvous.meet(plan.nprocs, plan.role, restarts, *limits)
         world = met.world
         self._links = Links(world.node, world.nodes, met.endpoint, met.token, self._loop.post)
         held.callback(self._links.close)

@@ -68,6 +68,8 @@ def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None])
     python = None if flags.no_python else os.environ.get("PYTHON_EXEC") or sys.executable
     if flags.no_python and (flags.module or flags.preload):
         raise UsageError(f"--no-python cannot go with {'-m' if flags.module else '--preload'}")
+    if flags.no_python and resolved.hang_timeout:
+        warn("the hang timeout has no effect with --no-python, whose operations we cannot see")
     script = Script(command, bool(flags.module))
     check_working_folder_for(python, script)
     if not shutil.which(python or command[0]):

@@ -122,7 +122,12 @@ class Links:
         self._selector.register(connection, selectors.EVENT_READ, lambda: self._read(node, link))
 
     def _pass_on(self, news: wire.News) -> None:
-        line = self._latest[news.node, type(news)] = wire.encode(news)
+        if self._node == 0 and isinstance(news, NodeSaid):  # the standings were for the hub alone
+            news = news._replace(view=news.view._replace(standings=()))
+        line, key = wire.encode(news), (news.node, type(news))
+        if line == self._latest.get(key):
+            return
+        self._latest[key] = line
         for node, link in self._links.items():
             if node != news.node:
                 link.outgoing += line

@@ -60,9 +60,11 @@ class Rendezvous:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # we report the errors, once
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # each attempt gets a fresh one
 
-    def meet(self, nprocs: int, role: str, restarts: int, max_restarts: int) -> Round:
+    def meet(
+        self, nprocs: int, role: str, restarts: int, max_restarts: int, hang_timeout: float | None
+    ) -> Round:
         """torch's calls take no signals, so they run on a thread that we can walk away from."""
-        terms = common_terms(self._meeting, max_restarts)
+        terms = common_terms(self._meeting, max_restarts, hang_timeout)
         own = Arrival(os.uname().nodename, self._meeting.node_rank, terms, nprocs, role, restarts)
         rounds: list[Round] = []
         self._in_background(lambda: rounds.append(self._meet(own, max_restarts)))

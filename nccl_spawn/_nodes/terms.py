@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._report import wording
 
-VERSION = 2  # of all that nodes say to each other
+VERSION = 3  # of all that nodes say to each other
 
 
 class Meeting(NamedTuple):
@@ -23,13 +23,14 @@ class Meeting(NamedTuple):
     interval: float
 
 
-def common_terms(meeting: Meeting, max_restarts: int) -> dict[str, str]:
+def common_terms(meeting: Meeting, max_restarts: int, hang_timeout: float | None) -> dict[str, str]:
     """Each by the name under which a user can change it."""
     least, most = meeting.min_nodes, meeting.max_nodes
     return {
         "the version of nccl_spawn's protocol": str(VERSION),
         "--nnodes": str(most) if least == most else f"{least}:{most}",
         "--max-restarts": str(max_restarts),
+        "--hang-timeout": f"{hang_timeout:g}" if hang_timeout else "not set",
         "--rdzv-id": meeting.run_id,
     }
 

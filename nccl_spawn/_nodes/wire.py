@@ -1,81 +1,48 @@
 """News of a node as one line of JSON. Not pickle, which would run another machine's code."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
+from .._policy import events, outcome, state, verdicts
 from .._policy.events import NodeLost, NodeSaid
-from .._policy.outcome import Blame, Cause, Outcome, RankEnd
-from .._policy.state import NodeView, Peer
-from .._protocol.groups import Counts, GroupKey, Groups
-from .._protocol.messages import Frame, Progress, Why
+from .._protocol import groups, messages, sightings
 from .._report import wording
-from .._system.sweep import Leftover
 
 News = NodeSaid | NodeLost
 
+_MODULES = (events, outcome, state, verdicts, groups, messages, sightings)
+_RECORDS: dict[str, Any] = {
+    each.__name__: each
+    for module in _MODULES
+    for each in vars(module).values()
+    if isinstance(each, type) and issubclass(each, tuple)
+}
+_KINDS: dict[str, Any] = {"tuple": tuple, "set": frozenset, "dict": dict}
+_MOST_FRAMES = 100
+
 
 def encode(news: News) -> bytes:
-    if isinstance(news, NodeLost):
-        return json.dumps(["lost", *news]).encode() + b"\n"
-    view = news.view
-    peers = [
-        [alive, _listed(each.counts), each.left, _listed(each.interrupted), *each[3:]]
-        for alive, each in view.peers
-    ]
-    end = view.end and [view.end.causes, list(map(_clipped, view.end.ranks)), view.end.survivors]
-    fields = ["said", news.node, view.stop, view.closing, peers, view.steps, end]
-    fields += view.round, view.why, view.marked
-    return json.dumps(fields, default=list).encode() + b"\n"
+    return json.dumps(_tagged(news)).encode() + b"\n"
 
 
 def decode(line: bytes | bytearray) -> News:
-    kind, *fields = json.loads(line)
-    if kind == "lost":
-        return NodeLost(*fields)
-    node, stop, closing, peers, steps, end, number, why, marked = fields
-    view = NodeView(stop, closing, tuple(_peer(*each) for each in peers), steps)
-    view = view._replace(round=number, why=why and Why(*why), marked=marked)
-    return NodeSaid(node, view._replace(end=end and _outcome(*end)))
+    news: News = json.loads(line, object_hook=_untagged)
+    return news
 
 
-def _listed(counts: Counts | None) -> list[Any] | None:
-    return None if counts is None else list(counts.items())
+def _tagged(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {"dict": [list(map(_tagged, pair)) for pair in value.items()]}
+    if isinstance(value, frozenset):
+        return {"set": list(map(_tagged, value))}
+    if isinstance(value, tuple):
+        is_stack = value and isinstance(value[0], messages.Frame)
+        parts = value[-_MOST_FRAMES:] if is_stack else value
+        return {type(value).__name__: list(map(_tagged, parts))}
+    return wording.clipped(value) if isinstance(value, str) else value
 
 
-def _counts(listed: list[Any]) -> Counts:
-    return {GroupKey(*key): count for key, count in listed}
-
-
-def _groups(listed: Any) -> Groups:
-    return frozenset(GroupKey(*key) for key in listed)
-
-
-def _clipped(rank: RankEnd) -> RankEnd:
-    return rank._replace(
-        summary=wording.clipped(rank.summary),
-        traceback=wording.clipped(rank.traceback),
-        stack=rank.stack[-100:],
-    )
-
-
-def _peer(alive: bool, counts: Any, left: bool, interrupted: Any, *rest: Any) -> Peer:
-    reached = None if interrupted is None else _counts(interrupted)
-    progress = Progress(_counts(counts), left, reached, *rest)
-    inside, used = _groups(progress.inside), _groups(progress.used)
-    return Peer(alive, progress._replace(inside=inside, used=used))
-
-
-def _outcome(causes: Any, ranks: Any, survivors: Any) -> Outcome:
-    ends = (
-        rank._replace(
-            blame=Blame(rank.blame),
-            notes=tuple(rank.notes),
-            stack=tuple(Frame(*frame) for frame in rank.stack),
-        )
-        for rank in (RankEnd(*each) for each in ranks)
-    )
-    return Outcome(
-        tuple(Cause(*each) for each in causes),
-        tuple(ends),
-        survivors=tuple(Leftover(*each) for each in survivors),
-    )
+def _untagged(tagged: dict[str, list[object]]) -> object:
+    [(kind, parts)] = tagged.items()
+    return _KINDS[kind](parts) if kind in _KINDS else _RECORDS[kind](*parts)

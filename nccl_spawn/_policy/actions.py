@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from .._protocol.abort_mark import Mark
-from .._protocol.messages import Awaits, Stack
+from .._protocol.messages import Awaits
 from .._protocol.records import record
 from .family import Relative
 from .outcome import Outcome
-from .state import NodeView, Occasion, State, Stop
+from .state import NodeView, Occasion, Portrait, State, Stop
+from .verdicts import Hang
 
 
 @record
@@ -57,6 +58,20 @@ class Dump(NamedTuple):
 
 
 @record
+class DumpLoaders(NamedTuple):
+    """The same for the workers of its data loaders."""
+
+    rank: int
+
+
+@record
+class Sample(NamedTuple):
+    """Read how much CPU time the rank has used."""
+
+    rank: int
+
+
+@record
 class ReadDump(NamedTuple):
     rank: int
 
@@ -74,8 +89,8 @@ class SetLastStep(NamedTuple):
 @record
 class Show(NamedTuple):
     occasion: Occasion
-    stacks: Mapping[int, Stack | None]
-    silent: frozenset[int]  # ranks whose watchdogs did not answer
+    portraits: tuple[Portrait, ...]
+    hang: Hang
 
 
 @record
@@ -113,7 +128,8 @@ class Finish(NamedTuple):
 
 
 Action = (
-    (Begin | Send | Tell | Kill | Dump | ReadDump | CountSteps | SetLastStep)
+    (Begin | Send | Tell | Kill | CountSteps | SetLastStep)
+    | (Dump | DumpLoaders | ReadDump | Sample)
     | (Survey | PassDown)
     | (SetMark | Nudge)
     | (Show | Notice)

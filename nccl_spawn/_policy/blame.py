@@ -66,6 +66,10 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         aborted=rank.spoiled or bool(rank.cut),
         host=state.rules.host,
         unfinished=end == "hung" and rank.unfinished == "own",
+        where=failure.where if failure else "",
+        handled=rank.ended.handled if rank.ended else None,
+        parting=rank.left.sighting if rank.left else None,
+        left_at=rank.left.at + state.epoch if rank.left else 0.0,
     )
 
 

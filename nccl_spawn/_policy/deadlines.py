@@ -3,7 +3,7 @@
 from .._protocol.groups import Groups, of_backend
 from .._protocol.messages import Insist, Release, Why
 from .._system.signals import STOPS
-from . import force, other_nodes
+from . import force, hangs, other_nodes
 from .actions import Action, Result, Tell
 from .state import RankState, State
 from .waits import Activity, Stranding
@@ -28,11 +28,13 @@ def enforce(state: State, now: float) -> Result:
         state = state._replace(got_on_at=now)
     scene = force.Scene(now, since, stranding, activity, state.worked_at)
     ranks = list(state.ranks)
+    all_signalled = all(rank.signalled for rank in ranks)
     actions: list[Action] = []
     for index, rank in enumerate(ranks):
         if not rank.alive or rank.killed_at is not None:
             continue
-        stranded = stranding.groups_of(rank.progress) - of_backend("gloo", activity.used)
+        proven = hangs.proven_groups(state, index)
+        stranded = (stranding.groups_of(rank.progress) | proven) - of_backend("gloo", activity.used)
         if bool(stranded) != (rank.stranded_since is not None):
             rank = rank._replace(stranded_since=now if stranded else None)
         if rank.overdue != (state.impatient or now >= _kill_time(state, rank, scene)):
@@ -40,7 +42,10 @@ def enforce(state: State, now: float) -> Result:
         if _holds_up_the_stop(state, rank, now):
             rank = rank._replace(insisted=True)
             actions.append(Tell(index, Insist()))
-        if not rank.overdue and (why := _need(state, rank, scene, stranded)):
+        why = _need(state, rank, scene, stranded)
+        if not why and proven & stranded and rank.forced_at is None and all_signalled:
+            why = Why("deadlocked")  # nothing can come of waiting
+        if why and not rank.overdue:
             rank, cut = force.free(rank, why._replace(rank=state.number(index)), stranded, scene)
             actions += [Tell(index, cut)] if cut else []
         ranks[index] = rank

@@ -62,7 +62,7 @@ def _waits_for_others(state: State, now: float) -> bool:
 def _again(state: State, outcome: Outcome) -> Literal["restart", "resize"] | None:
     """This uses only what all nodes know alike, so that they agree."""
     kinds = {cause.kind for cause in (*outcome.causes, outcome.cause)}
-    if outcome.leaks or kinds - {"failure", "lost", "resize"}:
+    if outcome.leaks or kinds - {"failure", "hang", "lost", "resize"}:
         return None
     if "lost" in kinds and not state.rules.replaces_lost_nodes:
         return None

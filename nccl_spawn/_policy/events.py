@@ -7,7 +7,7 @@ from .._protocol.records import record
 from .._system.sweep import Leftover
 from .family import Relative
 from .outcome import Gpu
-from .state import Death, NodeView
+from .state import CpuUse, Death, NodeView
 
 
 @record
@@ -74,6 +74,20 @@ class Dumped(NamedTuple):
 
 
 @record
+class LoadersDumped(NamedTuple):
+    """Comes with Dumped, after DumpLoaders."""
+
+    rank: int
+    stacks: tuple[tuple[Frame, ...], ...]
+
+
+@record
+class Sampled(NamedTuple):
+    rank: int
+    use: CpuUse
+
+
+@record
 class Counted(NamedTuple):
     """The answer to CountSteps."""
 
@@ -130,7 +144,7 @@ class NodeWaits(NamedTuple):
 
 Event = (
     (Tick | Frozen | Signalled | Halt | Joining | Placed | Launched | Cleared)
-    | (Said | Dumped | Counted | Exited)
+    | (Said | Dumped | LoadersDumped | Sampled | Counted | Exited)
     | (Surveyed | HeirGone)
     | (NodeSaid | NodeLost | NodeWaits)
 )

@@ -3,11 +3,11 @@
 from signal import SIGTERM
 
 from .._protocol.messages import Progress
-from . import stops
+from . import early_leavers, hangs, stops
 from .actions import CountSteps, Result, SetLastStep, Share
 from .events import NodeLost, NodeSaid, NodeWaits
 from .outcome import Cause, Outcome
-from .state import NodeView, Peer, State
+from .state import NodeView, Peer, RankState, State
 
 _VANISHED = Peer(False, Progress({}))
 _ANY_ROUND = 2**31
@@ -48,7 +48,14 @@ def losses(state: State) -> tuple[Cause, ...]:
 
 def _own_peers(state: State) -> tuple[Peer, ...]:
     never_launched = (_VANISHED,) * (len(state.ranks) < state.rules.nprocs)
-    return (*(Peer(rank.alive, rank.progress) for rank in state.ranks), *never_launched)
+    return (*map(_peer, state.ranks), *never_launched)
+
+
+def _peer(rank: RankState) -> Peer:
+    progress = rank.progress
+    if rank.left and (progress.left or not rank.alive) and not progress.sighting:
+        progress = progress._replace(sighting=hangs.parting(rank))
+    return Peer(rank.alive, progress)
 
 
 def all_peers(state: State) -> list[Peer]:
@@ -85,6 +92,13 @@ def share(state: State, now: float) -> Result:
         round=state.round.number,
         why=state.round.why,
         marked=_marked(state),
+        standings=() if state.stop or state.node == 0 else state.vigil.own,
+        deadlock=state.vigil.deadlock if state.node == 0 and not state.stop else None,
+        idle=bool(state.rules.settings.hang_timeout) and hangs.is_idle(state, now),
+        wanted=state.picture.wanted,
+        gentle=state.picture.gentle,
+        pictured=state.picture.served,
+        portraits=state.picture.portraits,
     )
     return (state, ()) if view == state.shared else (state._replace(shared=view), (Share(view),))
 
@@ -112,8 +126,9 @@ def whole_outcome(state: State) -> Outcome:
         for cause in end.causes
     ]
     ranks = [rank for end in (own, *ends.values()) for rank in end.ranks]
-    return own._replace(
+    whole = own._replace(
         causes=(*own.causes, *causes, *losses(state)),
         ranks=tuple(sorted(ranks, key=lambda rank: rank.rank)),
         nodes_with_survivors=tuple(node for node, end in ends.items() if end.survivors),
     )
+    return early_leavers.explain(whole)

@@ -5,11 +5,22 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from .._protocol.messages import Frame
+from .._protocol.sightings import Handled, Sighting
 from .._system.sweep import Leftover
+from .verdicts import Hang
 
 # docs/report.md says what each means. "remote": another node has begun the stop, and has the cause.
 Reason = Literal[
-    "signal", "failure", "timeout", "caller", "launch", "internal", "remote", "lost", "resize"
+    "signal",
+    "failure",
+    "timeout",
+    "hang",
+    "caller",
+    "launch",
+    "internal",
+    "remote",
+    "lost",
+    "resize",
 ]
 End = Literal[
     "finished", "raised", "exited", "signalled", "stopped", "killed", "hung", "not_started"
@@ -44,6 +55,10 @@ class RankEnd(NamedTuple):
     aborted: bool = False
     host: str = ""
     unfinished: bool = False  # it ended with a collective of its own that had to be aborted
+    where: str = ""  # of its error
+    handled: Handled | None = None  # it was stuck in this error's clean-up until the stop
+    parting: Sighting | None = None  # how far it had got when it ended its groups
+    left_at: float = 0.0  # when that was
 
 
 class Cause(NamedTuple):
@@ -52,6 +67,7 @@ class Cause(NamedTuple):
     signum: int | None = None
     rank: int | None = None
     text: str = ""
+    hang: Hang | None = None
 
 
 class Gpu(NamedTuple):
@@ -69,6 +85,7 @@ class Outcome(NamedTuple):
     survivors: tuple[Leftover, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     nodes_with_survivors: tuple[int, ...] = ()  # other than this one
+    desertion: Hang | None = None  # the first failure came of a rank that had left early
 
     @property
     def leaks(self) -> bool:
@@ -85,7 +102,8 @@ class Outcome(NamedTuple):
         stops = sorted(self.causes, key=lambda cause: (_WEAK.get(cause.kind, 0), cause.at))
         for rank in self.failures[:1]:
             if not stops or (rank.blame == Blame.OWN and rank.at < stops[0].at):
-                return Cause("failure", rank.at, rank=rank.rank)
+                culprit = self.desertion.culprit if self.desertion else rank.rank
+                return Cause("failure", rank.at, rank=culprit, hang=self.desertion)
         return stops[0] if stops else Cause("success")
 
     @property
@@ -98,6 +116,6 @@ class Outcome(NamedTuple):
             return code if code > 0 else 128 - code
         if cause.kind == "signal":
             return 128 + (cause.signum or signal.SIGTERM)
-        if cause.kind == "timeout":
+        if cause.kind in ("timeout", "hang"):
             return 124
         return int(cause.kind != "success" or self.leaks)

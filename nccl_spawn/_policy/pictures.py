@@ -1,30 +1,46 @@
-"""Takes a picture of the ranks' stacks, and then does what it held up: a timeout's stop, or a kill.
+"""Takes a picture of the ranks, and then does what it held up: a stop, or a kill.
 
-One is taken at a time, and whatever asks meanwhile shares it. So nothing waits longer than 0.4 s,
-however often a user asks.
+One is taken at a time, and whatever asks meanwhile shares it. So a kill waits no longer than
+0.4 s, however often a user asks. Any other picture is of the whole job, and waits for the other
+nodes' parts too.
 """
 
-from .._protocol.messages import Inspect, Stack
-from . import stops
-from .actions import Action, Dump, Kill, ReadDump, Result, Show, Tell
+from .._protocol.messages import Frame, Inspect, Stack
+from . import hangs, portraits, stops
+from .actions import Action, Dump, DumpLoaders, Kill, ReadDump, Result, Sample, Show, Tell
+from .events import LoadersDumped, Sampled
 from .outcome import Cause
-from .state import Inspection, Occasion, State
+from .state import Inspection, Occasion, Portrait, State
+from .verdicts import Hang
 
 ANSWER_WAIT = 0.25
 DUMP_WAIT = 0.1
+SAMPLE_WAIT = 1.0  # in a stall, between two readings of the ranks' CPU time
+NODES_WAIT = 1.0
+_ON_OFFER = 3.0  # our part of another node's picture. It makes all our news larger meanwhile
+# A stall may be a healthy job, which gets no signal from us.
+_GENTLE = {"stall", "stall elsewhere"}
+_ELSEWHERE = {"elsewhere", "stall elsewhere"}
 
 
 def take(state: State, occasion: Occasion, now: float) -> Result:
-    if running := state.inspection:
-        shared = running._replace(occasions=running.occasions | {occasion})
-        return state._replace(inspection=shared), ()
+    running = state.inspection
+    occasions = frozenset([occasion, *(running.occasions if running else ())])
+    if occasion != "kill" and occasion not in _ELSEWHERE and not (running and running.number):
+        number = 1 + max([state.picture.wanted, *(view.wanted for view in state.others.values())])
+    else:
+        number = running.number if running else 0
+    if number:
+        gentle = occasions <= _GENTLE
+        state = state._replace(picture=state.picture._replace(wanted=number, gentle=gentle))
+    if running:
+        return state._replace(inspection=running._replace(occasions=occasions, number=number)), ()
     # One that still owes an answer is not asked again: the questions would fill its channel.
     asked = {index for index in _answering(state) if not state.ranks[index].asked}
     ranks = (r._replace(asked=True) if i in asked else r for i, r in enumerate(state.ranks))
-    state = state._replace(
-        ranks=tuple(ranks), inspection=Inspection(frozenset([occasion]), now, {})
-    )
-    return state, tuple(Tell(index, Inspect()) for index in sorted(asked))
+    state = state._replace(ranks=tuple(ranks), inspection=Inspection(occasions, now, {}, number))
+    samples = map(Sample, _answering(state)) if occasion in _GENTLE else ()
+    return state, (*(Tell(index, Inspect()) for index in sorted(asked)), *samples)
 
 
 def add(state: State, index: int, stack: Stack) -> State:
@@ -33,14 +49,54 @@ def add(state: State, index: int, stack: Stack) -> State:
     return state
 
 
+def on_event(state: State, event: Sampled | LoadersDumped, now: float) -> State:
+    if (running := state.inspection) is None:
+        return state
+    if isinstance(event, LoadersDumped):
+        running = running._replace(loaders={**running.loaders, event.rank: event.stacks})
+    else:
+        samples = (*running.samples.get(event.rank, ()), (now, event.use))
+        running = running._replace(samples={**running.samples, event.rank: samples})
+    return state._replace(inspection=running)
+
+
 def advance(state: State, now: float) -> Result:
-    questions: tuple[Action, ...] = ()
-    if any(rank.overdue and rank.alive and rank.killed_at is None for rank in state.ranks):
-        state, questions = take(state, "kill", now)
-    elif not state.stop and stops.is_past_timeout(state, now) and stops.is_working(state):
-        state, questions = take(state, "timeout", now)
-    state, actions = _advance(state, now)
-    return state, (*questions, *actions)
+    state, has_stalled = hangs.take_stalls(state, now)
+    actions: list[Action] = []
+    for occasion in _occasions(state, has_stalled, now):
+        state, questions = take(state, occasion, now)
+        actions += questions
+    if now >= (offer_ends(state) or float("inf")):
+        state = state._replace(picture=state.picture._replace(portraits=()))
+    state, more = _advance(state, now)
+    return state, (*actions, *more)
+
+
+def offer_ends(state: State) -> float | None:
+    return state.picture.at + _ON_OFFER if state.picture.portraits else None
+
+
+def _occasions(state: State, has_stalled: bool, now: float) -> list[Occasion]:
+    askers = [view for view in state.others.values() if view.wanted > state.picture.served]
+    due: dict[Occasion, object] = {
+        "kill": _doomed(state),
+        "timeout": _has_timed_out(state, now),
+        "deadlock": hangs.untold_deadlock(state),
+        "hang": hangs.is_past_hang_timeout(state, now),
+        "stall": has_stalled,
+        "elsewhere": any(not view.gentle for view in askers),
+        "stall elsewhere": any(view.gentle for view in askers),
+    }
+    return [occasion for occasion, is_due in due.items() if is_due]
+
+
+def _doomed(state: State) -> list[int]:
+    ranks = enumerate(state.ranks)
+    return [i for i, rank in ranks if rank.overdue and rank.alive and rank.killed_at is None]
+
+
+def _has_timed_out(state: State, now: float) -> bool:
+    return not state.stop and stops.is_past_timeout(state, now) and stops.is_working(state)
 
 
 def _answering(state: State) -> list[int]:
@@ -52,39 +108,107 @@ def _advance(state: State, now: float) -> Result:
     if running is None:
         return state, ()
     silent = [index for index in _answering(state) if index not in running.stacks]
-    if not silent or running.stage == "reading":
-        return _show(state._replace(inspection=None), running, now)
-    if running.stage == "asking" and now >= running.began + ANSWER_WAIT:
+    is_gentle, waited = running.occasions <= _GENTLE, now - running.began
+    actions: list[Action] = []
+    if running.stage == "asking" and is_gentle:
+        if waited >= SAMPLE_WAIT:
+            running = running._replace(stage="reading", silent=frozenset(silent))
+            actions += map(Sample, _answering(state))
+    elif running.stage == "asking" and (not silent or waited >= ANSWER_WAIT):
         # faulthandler needs no GIL. It is the second choice, as it can crash a busy thread.
         running = running._replace(stage="dumping", silent=frozenset(silent), began=now)
-        return state._replace(inspection=running), tuple(map(Dump, silent))
-    if running.stage == "dumping" and now >= running.began + DUMP_WAIT:
+        actions += [*map(Dump, silent), *map(DumpLoaders, _loading(running))]
+        running = running if actions else running._replace(stage="reading")
+    elif running.stage == "dumping" and waited >= DUMP_WAIT:
         running = running._replace(stage="reading")
-        return state._replace(inspection=running), tuple(map(ReadDump, silent))
-    return state, ()
+        actions += map(ReadDump, dict.fromkeys([*silent, *_loading(running)]))
+    state = state._replace(inspection=running)
+    if actions or running.stage in ("asking", "dumping"):
+        return state, tuple(actions)
+    return _complete(state, running, now)
+
+
+def _loading(running: Inspection) -> list[int]:
+    """The ranks that may be waiting for their data loaders' workers."""
+    stacks = {} if "kill" in running.occasions else running.stacks
+    return [i for i, stack in stacks.items() if any(map(_is_of_a_loader, stack.frames))]
+
+
+def _is_of_a_loader(frame: Frame) -> bool:
+    return frame.file.endswith("dataloader.py")
+
+
+def _complete(state: State, running: Inspection, now: float) -> Result:
+    wanted = max([running.number, *(view.wanted for view in state.others.values())])
+    if running.stage == "reading":
+        running = running._replace(stage="gathering", began=now)
+    if wanted > state.picture.served:
+        own = portraits.own(state, running, now) if state.others else ()
+        state = state._replace(picture=state.picture._replace(served=wanted, portraits=own, at=now))
+    nodes = () if "kill" in running.occasions else stops.awaited_nodes(state)
+    is_whole = all(state.others[node].pictured >= running.number for node in nodes)
+    if not is_whole and now < running.began + NODES_WAIT + SAMPLE_WAIT * state.picture.gentle:
+        return state._replace(inspection=running), ()
+    return _show(state._replace(inspection=None), running, now)
+
+
+def _occasion(state: State, taken: Inspection, now: float) -> Occasion | None:
+    """The weightiest of those that still hold."""
+    holds: dict[Occasion, object] = {
+        "kill": _doomed(state),
+        "timeout": _has_timed_out(state, now),
+        "deadlock": hangs.untold_deadlock(state),
+        "hang": hangs.is_past_hang_timeout(state, now),
+        "asked": True,
+        "stall": not state.stop and not state.vigil.deadlock,
+    }
+    if state.stop and state.stop.reason == "remote":  # that node saw the same, a moment sooner
+        holds |= dict.fromkeys(("timeout", "deadlock", "hang"), True)
+    return next((each for each in holds if holds[each] and each in taken.occasions), None)
 
 
 def _show(state: State, taken: Inspection, now: float) -> Result:
-    live = {index: rank for index, rank in enumerate(state.ranks) if rank.alive}
-    doomed = [index for index, rank in live.items() if rank.overdue and rank.killed_at is None]
-    timed_out = "timeout" in taken.occasions and not state.stop and stops.is_working(state)
-    occasion: Occasion = "kill" if doomed else "timeout" if timed_out else "asked"
-    if occasion == "asked" and "asked" not in taken.occasions:  # its reason has gone meanwhile
+    if (occasion := _occasion(state, taken, now)) is None:
         return state, ()
-    stacks = {state.number(index): taken.stacks.get(index) for index in live}
-    actions: list[Action] = []
-    if stacks:
-        actions.append(Show(occasion, stacks, frozenset(map(state.number, taken.silent))))
-    if occasion != "asked":  # a job that goes on will end somewhere else
-        ranks = list(state.ranks)
-        for index, rank in live.items():
-            stack = taken.stacks.get(index)
-            ranks[index] = rank._replace(last_seen=stack.frames if stack else ())
-        for index in doomed:
-            ranks[index] = ranks[index]._replace(killed_at=now)
-        state = state._replace(ranks=tuple(ranks))
+    seen = portraits.own(state, taken, now)
+    if occasion != "kill":
+        others = portraits.of_others(state, taken.number)
+        seen = tuple(sorted((*seen, *others), key=lambda each: each.standing.rank))
+    is_current = not state.stop or occasion in ("timeout", "deadlock", "hang")
+    hang, proven = portraits.hang_in(seen), state.vigil.deadlock if is_current else None
+    if occasion == "stall":
+        return _show_stalls(state, seen, hang)
+    if proven:  # the picture has the longer times
+        hang = proven if occasion == "deadlock" else hang._replace(is_deadlock=True)
+        state = state._replace(vigil=state.vigil._replace(told=(proven.spells, proven.gone)))
+    actions: list[Action] = [Show(occasion, seen, hang)] * any(not each.end for each in seen)
+    if occasion == "asked" or (occasion == "deadlock" and not state.rules.settings.hang_timeout):
+        return state, tuple(actions)  # a job that goes on will end somewhere else
+    doomed = _doomed(state)
+    ranks = [
+        rank._replace(
+            last_seen=stack.frames if (stack := taken.stacks.get(index)) else (),
+            killed_at=now if index in doomed else rank.killed_at,
+        )
+        for index, rank in enumerate(state.ranks)
+    ]
+    pairs = zip(state.ranks, ranks, strict=True)
+    state = state._replace(ranks=tuple(new if old.alive else old for old, new in pairs))
     actions += map(Kill, doomed)
-    if timed_out:
-        state, begun = stops.begin_for(state, Cause("timeout"), now)
+    if not state.stop and (occasion != "kill" or _has_timed_out(state, now)):
+        is_hang = occasion in ("deadlock", "hang")
+        cause = Cause("hang", rank=hang.culprit, hang=hang) if is_hang else Cause("timeout")
+        state, begun = stops.begin_for(state, cause, now)
         actions += begun
     return state, tuple(actions)
+
+
+def _show_stalls(state: State, seen: tuple[Portrait, ...], hang: Hang) -> Result:
+    long = (w for w in hang.waits if w.blocked and w.where not in state.vigil.stalls)
+    own = {state.number(i) for i, rank in enumerate(state.ranks) if rank.spell == rank.stall_spell}
+    waits = tuple(wait for wait in long if wait.seconds and not own.isdisjoint(wait.ranks))
+    if not waits:
+        return state, ()
+    stalls = state.vigil.stalls.union(wait.where for wait in waits)
+    state = state._replace(vigil=state.vigil._replace(stalls=stalls))
+    return state, (Show("stall", seen, hang._replace(waits=waits)),)

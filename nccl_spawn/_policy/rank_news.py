@@ -4,19 +4,23 @@ from signal import SIGINT
 
 from .._protocol import messages as m
 from .._system.signals import PASSED, SHOW, STOPS
-from . import blame, pictures, stops, succession
+from . import blame, hangs, pictures, stops, succession
 from .actions import Result
-from .events import Dumped, Exited, Said
+from .events import Dumped, Exited, LoadersDumped, Said, Sampled
 from .outcome import Cause
 from .state import Death, RankState, State
 
 
-def on_event(state: State, event: Said | Dumped | Exited, now: float) -> Result:
+def on_event(
+    state: State, event: Said | Exited | Dumped | LoadersDumped | Sampled, now: float
+) -> Result:
     match event:
         case Said(index, message):
             return _on_message(state, index, message, now)
         case Dumped(index, frames):
-            return (pictures.add(state, index, m.Stack(frames, {})) if frames else state), ()
+            return (pictures.add(state, index, m.Stack(frames)) if frames else state), ()
+        case LoadersDumped() | Sampled():
+            return pictures.on_event(state, event, now), ()
         case Exited(index, death):
             return _on_exit(state, index, death, now), ()
 
@@ -31,7 +35,9 @@ def _on_exit(state: State, index: int, death: Death, now: float) -> State:
         death = death._replace(code=0 if rank.ended else 255)
     if not rank.failed:
         rank = rank._replace(ended_in_stop=state.stop is not None)
-    rank = rank._replace(death=death, died_at=state.monotonic(now))
+    rank = rank._replace(
+        death=death, died_at=state.monotonic(now), moved_at=min(rank.moved_at, now)
+    )
     state = state.with_rank(index, rank)
     return _fail(state, now) if blame.is_blamed(state, rank) else state
 
@@ -40,6 +46,7 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
     before = state.ranks[index]
     rank = _record_signals(before, message, state.stop is not None, now)
     state = state.with_rank(index, _record_work(rank, message, state.stop is not None, now))
+    state = hangs.on_message(state, index, message, now)
     match message:
         case m.Heard(signum) if signum == SHOW:
             return pictures.take(state, "asked", now)

@@ -8,17 +8,20 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from .._protocol.groups import Groups
-from .._protocol.messages import Ended, Failure, Frame, Progress, Stack, Why
+from .._protocol.messages import Ended, Failure, Frame, Left, Progress, Seen, Stack, Why
 from .._protocol.records import record
 from .._protocol.settings import Settings
 from .family import Relative
-from .outcome import Cause, Outcome, Reason
+from .outcome import Cause, Outcome, RankEnd, Reason
+from .verdicts import Hang, Standing
 
 # Each attempt goes through the first four. It prepares until it is placed among the nodes, and
 # concludes until the other nodes have said how they ended.
 Phase = Literal["preparing", "running", "sweeping", "concluding", "over"]
-# Why the ranks' stacks are wanted: a user asked, the timeout has passed, or a kill is due.
-Occasion = Literal["asked", "timeout", "kill"]
+# Why the ranks' stacks are wanted. "hang" is the hang timeout, and the last two are another node's.
+Occasion = Literal[
+    "asked", "timeout", "kill", "deadlock", "hang", "stall", "elsewhere", "stall elsewhere"
+]
 
 
 class Rules(NamedTuple):
@@ -96,7 +99,21 @@ class RankState(NamedTuple):
     asked: bool = False  # it owes us one
     last_seen: tuple[Frame, ...] = ()  # at the timeout, or before a kill
 
+    # Hangs
+    joined: bool = False  # it has made a group
+    moved_at: float = 0.0  # none of its operations has begun or ended later than this
+    spell: int = 0  # as in Pulse
+    blocked_since: float = 0.0
+    blocked_at: str = ""
+    stall_spell: int = -1  # the last that has lasted long enough to be a stall
+    looks: int = 0  # in this spell
+    looked_at: float = 0.0
+    owes_look: bool = False
+    seen: Seen = Seen()
+    is_steady: bool = False  # it has given that answer twice
+
     # Its end
+    left: Left | None = None
     unwinding: Failure | None = None
     ended: Ended | None = None
     teardown: bool = False
@@ -128,6 +145,22 @@ class Peer(NamedTuple):
     progress: Progress
 
 
+class CpuUse(NamedTuple):
+    seconds: float
+    is_stopped: bool  # by a signal or a debugger
+
+
+class Portrait(NamedTuple):
+    """One rank in a picture."""
+
+    standing: Standing
+    stack: Stack | None = None
+    silent: bool = False  # its watchdog did not answer
+    end: RankEnd | None = None
+    loaders: tuple[tuple[Frame, ...], ...] = ()  # the stacks of its data loaders' workers
+    activity: str = ""  # in a stall: "busy", "idle" or "stopped"
+
+
 @record
 class NodeView(NamedTuple):
     """What a node tells the others of itself."""
@@ -140,6 +173,13 @@ class NodeView(NamedTuple):
     round: int = 0  # the last round of aborts that it knows of
     why: Why | None = None
     marked: int = 0  # the last round for which its ranks are ready
+    standings: tuple[Standing, ...] = ()  # for node 0 alone, while all its ranks are at rest
+    deadlock: Hang | None = None  # node 0's verdict
+    idle: bool = False  # for the hang timeout
+    wanted: int = 0  # the last picture that it has asked for
+    gentle: bool = False  # that is for a stall
+    pictured: int = 0  # the last for which it has given its part
+    portraits: tuple[Portrait, ...] = ()
 
 
 class AbortRound(NamedTuple):
@@ -157,8 +197,33 @@ class Inspection(NamedTuple):
     occasions: frozenset[Occasion]
     began: float
     stacks: Mapping[int, Stack]
-    stage: Literal["asking", "dumping", "reading"] = "asking"
+    number: int = 0  # among the nodes. 0: we need no other node's part
+    stage: Literal["asking", "dumping", "reading", "gathering"] = "asking"
     silent: frozenset[int] = frozenset()  # ranks whose watchdogs did not answer
+    loaders: Mapping[int, tuple[tuple[Frame, ...], ...]] = {}
+    samples: Mapping[int, tuple[tuple[float, CpuUse], ...]] = {}  # each with its time
+
+
+class SharedPicture(NamedTuple):
+    """Our side of the pictures that the nodes take together. See NodeView."""
+
+    wanted: int = 0
+    gentle: bool = False
+    served: int = 0
+    portraits: tuple[Portrait, ...] = ()
+    at: float = 0.0
+
+
+class Vigil(NamedTuple):
+    """The watch for hangs."""
+
+    own: tuple[Standing, ...] = ()  # while all our ranks are at rest
+    own_at: float = 0.0
+    judged: tuple[tuple[Standing, ...], Mapping[int, tuple[Standing, ...]]] | None = None
+    heard_at: Mapping[int, float] = {}  # when each node's standings came
+    deadlock: Hang | None = None
+    told: object = None  # the last that was shown
+    stalls: frozenset[str] = frozenset()  # the places that have had their line
 
 
 class State(NamedTuple):
@@ -189,6 +254,8 @@ class State(NamedTuple):
     deferred: tuple[Relative, ...] = ()
     closing_since: float | None = None
     inspection: Inspection | None = None
+    picture: SharedPicture = SharedPicture()
+    vigil: Vigil = Vigil()
     worked_at: float | None = None  # when a thread or a save was last at work, on any node
     got_on_at: float | None = None  # when a main thread last did work that force would waste
     round: AbortRound = AbortRound()

@@ -11,6 +11,7 @@ from . import (
     deadlines,
     delivery,
     ending,
+    hangs,
     other_nodes,
     pictures,
     rank_news,
@@ -23,6 +24,7 @@ from .state import NodeView, RankState, State
 
 TICK = 0.02
 _LONGEST_NAP = 0.5  # before a deadline. A freeze is noticed only as a nap that ran over
+_STALL_NAP = 3.0  # where that deadline stops nothing
 
 _AT_EACH_TICK = (
     stops.begin_if_due,
@@ -32,6 +34,8 @@ _AT_EACH_TICK = (
     succession.release_wrappers,
     deadlines.enforce,
     abort_round.advance,
+    hangs.look,
+    hangs.judge,
     pictures.advance,
     deadlines.release,
     ending.sweep_if_due,
@@ -61,7 +65,7 @@ def step(state: State, event: e.Event, monotonic: float) -> Result:
             return _on_placed(state, event), ()
         case e.Launched(pid):
             return _on_launched(state, pid)
-        case e.Said() | e.Dumped() | e.Exited():
+        case e.Said() | e.Exited() | e.Dumped() | e.LoadersDumped() | e.Sampled():
             return rank_news.on_event(state, event, now)
         case e.Counted(steps):
             return (state._replace(steps=steps) if state.steps is None else state), ()
@@ -82,10 +86,12 @@ def patience(state: State, monotonic: float) -> float | None:
     marking = state.round.stage != "begun" and state.phase == "running"
     if state.stop or state.passing or state.inspection or held_failure or closing or marking:
         return TICK
-    timeout = state.rules.settings.timeout
-    if timeout is None:
-        return None
-    return min(max(TICK, state.started + timeout - (monotonic - state.frozen)), _LONGEST_NAP)
+    now, settings = monotonic - state.frozen, state.rules.settings
+    timeout = settings.timeout and state.started + settings.timeout
+    times = timeout, hangs.next_deadline(state, now), pictures.offer_ends(state)
+    naps = [max(TICK, at - now) for at in times if at is not None]
+    longest = _LONGEST_NAP if settings.timeout or settings.hang_timeout else _STALL_NAP
+    return min(*naps, longest) if naps else None
 
 
 def _tick(state: State, now: float) -> Result:

@@ -1,20 +1,17 @@
-"""Who waits for whom, from how many operations each rank has entered in each group.
+"""Which ranks wait in vain during a stop, and which work must be spared.
 
-A rank waits for the peers that are behind it. That tells a stop which ranks wait in vain, and the
-user where a hang is.
+A rank waits for the peers that are behind it. Counts show that for collectives, also where a peer
+has died or was interrupted. The replay adds NCCL's messages, and the order on its streams.
 """
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .._protocol import frames
 from .._protocol.groups import UNCOUNTED, Counts, GroupKey, Groups, of_backend
-from .._protocol.messages import Frame, Progress, Stack
+from .._protocol.messages import Progress
+from . import replay
 from .state import Peer
-
-_POINT_TO_POINT = {"send", "recv", "isend", "irecv", "batch_isend_irecv"}
 
 
 def _slowest(peers: Iterable[Counts]) -> Counts:
@@ -28,6 +25,18 @@ def _slowest(peers: Iterable[Counts]) -> Counts:
 
 def _is_ahead(counts: Counts, of: Counts, key: GroupKey) -> bool:
     return of.get(key, UNCOUNTED) != UNCOUNTED and counts.get(key, 0) > of[key]
+
+
+def _doomed(peers: Sequence[Peer]) -> dict[int | None, GroupKey]:
+    """By seat: the group of an NCCL operation that can never end."""
+    sightings = {index: each.sighting for index, (_, each) in enumerate(peers)}
+    blocked = {i: s for i, s in sightings.items() if s and s.blocked and peers[i].alive}
+    if not blocked:
+        return {}
+    gone = {i for i, (alive, each) in enumerate(peers) if each.left or not alive}
+    held = replay.holds(sightings, gone=gone)
+    held = {i: held[i] for i in blocked if i in held and held[i].operation.group.backend == "nccl"}
+    return {blocked[i].seat: held[i].operation.group for i in replay.doomed(held, gone)}
 
 
 class Stranding:
@@ -46,6 +55,7 @@ class Stranding:
             for alive, each in peers
             if alive and each.waiting and each.busy and len(each.counts) > 1
         ]
+        self._doomed = _doomed(peers)
 
     def groups_of(self, rank: Progress) -> Groups:
         """Those in which the rank's main thread is stranded."""
@@ -80,6 +90,8 @@ class Stranding:
         # Ranks interrupted at the same point may go on to save together.
         reached = rank.counts if rank.interrupted is None else rank.interrupted
         overshot = _is_ahead(reached, self._interrupted, key)
+        if rank.sighting and self._doomed.get(rank.sighting.seat) == key:
+            return True
         return rank.busy and (left_behind or overshot or self._is_crossed(rank.counts, key))
 
     def _is_crossed(self, counts: Counts, key: GroupKey) -> bool:
@@ -108,38 +120,3 @@ class Activity(NamedTuple):
             any(each.saving for each in live),
             any(not (each.waiting and (each.inside or each.busy)) for each in members),
         )
-
-
-class Absence(NamedTuple):
-    """A collective that some ranks have entered, and others have not."""
-
-    group: GroupKey
-    collective: int
-    entered: tuple[int, ...]
-    absent: Mapping[int, str]  # by rank: where it is instead
-
-
-def absences(stacks: Mapping[int, Stack]) -> list[Absence]:
-    slowest = _slowest(stack.counts for stack in stacks.values())
-    found = []
-    for key, count in slowest.items():
-        members = {rank: stack for rank, stack in stacks.items() if key in stack.counts}
-        ahead = {r: stack for r, stack in members.items() if _is_ahead(stack.counts, slowest, key)}
-        if not ahead:
-            continue
-        absent = {r: frames.where(stack.frames) for r, stack in members.items() if r not in ahead}
-        # Gloo's count includes sends and receives, so believe it only where the stacks agree.
-        if key.backend != "gloo" or all(
-            stack.counts[key] == count + 1
-            and _is_in_collective(stack)
-            and frames.where(stack.frames) not in absent.values()
-            for stack in ahead.values()
-        ):
-            found.append(Absence(key, count + 1, tuple(ahead), absent))
-    return found
-
-
-def _is_in_collective(stack: Stack) -> bool:
-    top = stack.frames[-1] if stack.frames else Frame("", 0, "")
-    within = re.search(r"/torch/(distributed|autograd|nn/parallel)/", top.file)
-    return bool(within) and top.function not in _POINT_TO_POINT

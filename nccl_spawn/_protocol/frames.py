@@ -47,13 +47,17 @@ def where(frames: Sequence[Frame]) -> str:
 def innermost_own(frames: Sequence[Frame]) -> Frame | None:
     inner = [frame for frame in reversed(_after_entry(frames)) if not is_ours(frame.file)]
     inner = [frame for frame in inner if not is_standard(frame.file)]
-    own = [frame for frame in inner if "-packages" + os.sep not in frame.file] or inner
+    own = [frame for frame in inner if not is_library(frame.file)] or inner
     return own[0] if own else None
 
 
 def _after_entry(frames: Sequence[Frame]) -> Sequence[Frame]:
     """Every rank's interpreter is started with `python -c`."""
     return frames[1:] if frames and frames[0].file == "<string>" else frames
+
+
+def is_library(file: str) -> bool:
+    return "-packages" + os.sep in file
 
 
 def is_standard(file: str) -> bool:

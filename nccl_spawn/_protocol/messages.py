@@ -6,6 +6,9 @@ from .._system.process import Process
 from .._system.tree import Marker
 from .groups import Counts, Groups
 from .records import record
+from .sightings import Handled, Sighting
+
+PULSE_EVERY = 5.0  # seconds, while a rank's operations go on
 
 
 class Frame(NamedTuple):
@@ -24,6 +27,7 @@ class Failure(NamedTuple):
     pickled: bytes | None = None
     exited: bool = False  # by sys.exit(), with an error behind it
     frames: tuple[Frame, ...] = ()  # of that error
+    where: str = ""  # the script's own innermost line
 
 
 # From the supervisor.
@@ -66,7 +70,9 @@ class Watch(NamedTuple):
 class Why(NamedTuple):
     """The reason for an abort or a cut."""
 
-    reason: Literal["stranded", "deaf", "draining", "grace", "asked", "lost", "orphaned"]
+    reason: Literal[
+        "stranded", "deadlocked", "deaf", "draining", "grace", "asked", "lost", "orphaned"
+    ]
     rank: int | None = None  # the one that had to be freed
 
 
@@ -109,6 +115,11 @@ class Proceed(NamedTuple):
 @record
 class Inspect(NamedTuple):
     """Asks for a Stack."""
+
+
+@record
+class Look(NamedTuple):
+    """Every rank of the node is blocked or done. The answer is Seen."""
 
 
 # From a rank.
@@ -185,6 +196,40 @@ class Progress(NamedTuple):
     threads: bool = False  # another thread does what may be a save
     saving: bool = False  # the main thread is in a distributed checkpoint that all have entered
     works: bool = False  # its native call uses the CPU, or it has taken the stop and uses the GPU
+    sighting: Sighting | None = None  # while it waits for NCCL
+
+
+@record
+class Joined(NamedTuple):
+    """The rank has made a default group."""
+
+
+@record
+class Left(NamedTuple):
+    """The rank is ending all its groups."""
+
+    sighting: Sighting
+    at: float  # time.monotonic()
+
+
+@record
+class Pulse(NamedTuple):
+    """Sent when one of these changes, and every PULSE_EVERY while operations begin and end."""
+
+    idle: float | None = None  # seconds since the last did. None: hardly any
+    spell: int = 0  # numbers the waits of the main thread, from 1. 0: it is not blocked
+    blocked: float = 0.0  # seconds
+    where: str = ""
+
+
+@record
+class Seen(NamedTuple):
+    """Two equal ones in a row show that nothing in the rank has moved between them."""
+
+    sighting: Sighting | None = None  # None: it moves, or may yet
+    spell: int = 0
+    signs: tuple[int | None, ...] = ()  # of work inside Gloo
+    handled: Handled | None = None
 
 
 @record
@@ -202,6 +247,7 @@ class Ended(NamedTuple):
     interrupted: bool = False
     result: bytes | None = None
     resumed_at: str | None = None  # it swallowed our exception, and was back at its work there
+    handled: Handled | None = None  # the stop has freed it from a wait in that error's clean-up
 
 
 @record
@@ -236,8 +282,10 @@ class Holding(NamedTuple):
 
 @record
 class Stack(NamedTuple):
-    frames: tuple[Frame, ...]  # outermost first
-    counts: Counts
+    frames: tuple[Frame, ...]  # of the main thread, outermost first
+    sighting: Sighting | None = None
+    handled: Handled | None = None
+    threads: tuple[tuple[str, tuple[Frame, ...]], ...] = ()  # the others, by name
 
 
 @record

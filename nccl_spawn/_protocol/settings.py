@@ -17,12 +17,14 @@ class Settings(NamedTuple):
     abort_after: float = 1.0
     timeout: float | None = None
     report: str | None = None
+    hang_timeout: float | None = None
 
 
 HELP = {
     "shutdown_timeout": "seconds that ranks get to clean up before they are killed (default 30)",
     "abort_after": "seconds that a stuck rank waits in a stop before it is freed (default 1)",
     "timeout": "stop the job after this many seconds, and show where each rank was",
+    "hang_timeout": "stop at a deadlock, or when no operation has begun or ended for so long",
     "report": "write a JSON report of how the job ended to this file",
 }
 
@@ -37,8 +39,9 @@ def resolve(**given: object) -> Settings:
             value = os.environ.get(source) or None
         if value is not None:
             values[name] = _path(source, value) if name == "report" else seconds(source, value)
-    if values.get("timeout") == 0:
-        raise UsageError("timeout must be more than 0 seconds; leave it out for no limit")
+    for name in ("timeout", "hang_timeout"):
+        if values.get(name) == 0:
+            raise UsageError(f"{name} must be more than 0 seconds; leave it out for no limit")
     return Settings(**values)
 
 

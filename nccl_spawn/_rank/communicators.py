@@ -10,8 +10,9 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from .._protocol.frames import outwards
 from .._protocol.groups import UNCOUNTED, Counts, GroupKey
 from .._system.pristine import thread, time
 from .._system.threads import Flag, unlisted
@@ -66,10 +67,8 @@ def forgotten_groups() -> list[Any]:
         return []
     # The collector does not track them, so look at what the tracked objects refer to.
     held = gc.get_referents(*gc.get_objects())
-    for frame in sys._current_frames().values():
-        while frame:
-            held += frame.f_locals.values()
-            frame = frame.f_back  # type: ignore[assignment]
+    for top in sys._current_frames().values():
+        held += (value for frame in outwards(top) for value in frame.f_locals.values())
     base = sys.modules[C10D].ProcessGroup
     return list({id(each): each for each in held if issubclass(type(each), base)}.values())
 
@@ -118,6 +117,53 @@ def counts() -> Counts:
         key: UNCOUNTED if key in miscounted else count(backend)
         for group in groups()
         for key, backend in keys(group).items()
+    }
+
+
+def all_counts() -> list[int]:
+    """Cheaper than counts(), and of every backend."""
+    return list(map(count, backends(groups())))
+
+
+def counts_messages(key: GroupKey) -> bool:
+    """Whether each send and receive raises the count."""
+    return key.backend == "gloo" and torch_version() >= (2, 2)
+
+
+def seats(group: Any) -> list[int]:
+    """Its members' numbers in the default group."""
+    return list(sys.modules[C10D]._world.pg_group_ranks[group])
+
+
+def own_seat() -> int | None:
+    group = default_group() if is_live(None) else None
+    return None if group is None else int(group.rank())
+
+
+class Status(NamedTuple):
+    """The numbers of a group's last operations. Collectives and messages are numbered apart."""
+
+    queued: int
+    ended: int
+
+
+def raw_status() -> list[bytes]:
+    """What torch's own watchdog has seen end. With no entries asked for, this calls no CUDA."""
+    native = sys.modules["torch"]._C._distributed_c10d
+    dumps = (getattr(native, f"_dump_{name}_trace_json", None) for name in ("nccl", "fr"))
+    return [dump(False, True) if dump else b"{}" for dump in dumps]
+
+
+def nccl_status() -> dict[GroupKey, Status]:
+    """Empty without the flight recorder: up to torch 2.9, and for nccl2."""
+    import json
+
+    listed = json.loads(raw_status()[0]).get("pg_status", {})
+    return {
+        key: Status(int(each["last_enqueued_collective"]), int(each["last_completed_collective"]))
+        for group in groups()
+        for key, backend in keys(group).items()
+        if key.backend == "nccl" and (each := listed.get(str(getattr(backend, "uid", None))))
     }
 
 

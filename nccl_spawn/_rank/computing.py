@@ -31,6 +31,18 @@ class CpuMeter:
         self._before, self._since = {}, 0.0
 
 
+def gloo_ticks() -> int | None:
+    """The CPU time of the threads that do a Gloo operation's work. None if one is at it now."""
+    pid, total = os.getpid(), 0
+    for each in map(int, os.listdir("/proc/self/task")):
+        if each == pid or process.read(pid, f"task/{each}/comm") == b"pt_gloo_runloop\n":
+            fields = process.stat_fields(pid, f"task/{each}/stat")
+            if fields[0] != b"S":
+                return None
+            total += sum(map(int, fields[11:13]))
+    return total
+
+
 def _ticks() -> dict[int, int]:
     others = {thread.get_native_id(), *(each.native_id for each, _ in own_threads())}
     ticks = {}

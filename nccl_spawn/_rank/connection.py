@@ -12,8 +12,6 @@ from .._system.lifeline import Lifeline
 from .._system.pristine import select
 from .._system.process import Process
 
-_LOOK_EVERY = 1.0  # nothing announces that a descriptor has been closed
-
 
 class Connection:
     def __init__(self, given: RankFds, supervisor: Process) -> None:
@@ -25,8 +23,11 @@ class Connection:
         self.detached = False  # the user's code has closed the channel, and the rank goes on
         self._lifeline = Lifeline(supervisor, fds.channel, tether=fds.tether)
 
-    def wait(self, seconds: float = _LOOK_EVERY) -> list[object]:
-        """Return the supervisor's messages. Only the watchdog calls this."""
+    def wait(self, seconds: float) -> list[object]:
+        """Return the supervisor's messages. Only the watchdog calls this.
+
+        It must do so every second or so, since nothing announces that a descriptor is closed.
+        """
         alive = self._lifeline.wait(seconds)
         messages = list(self.channel.receive())
         if not self.detached and not _is_open(self.fds.channel):

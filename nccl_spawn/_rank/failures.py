@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from .._protocol.frames import is_ours
+from .._protocol.frames import is_ours, where
 from .._protocol.messages import Failure, Frame
+from .._protocol.sightings import Handled
 from .._system.pristine import time
+from .patches import operations
 
 # Older versions of torch, and Gloo in all of them, raise a plain RuntimeError.
 _COMMUNICATION = (
@@ -13,6 +15,7 @@ _COMMUNICATION = (
     r"|Broken pipe|NCCL (error|communicator was aborted)|ncclRemoteError"
 )
 _COMMUNICATION_TYPES = {"DistBackendError", "DistNetworkError", "DistStoreError"}
+_WRAPPERS = operations.__file__  # under torch's launchers a traceback has no such frame
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -28,9 +31,17 @@ def is_communication(error: BaseException | None) -> bool:
     if error is None:
         return False
     *_, first = chain(error)
-    if type(first).__name__ in _COMMUNICATION_TYPES:
+    return _is_from_backend(first)
+
+
+def has_lost_contact(error: BaseException | None) -> bool:
+    return any(map(_is_from_backend, chain(error)))
+
+
+def _is_from_backend(error: BaseException) -> bool:
+    if type(error).__name__ in _COMMUNICATION_TYPES:
         return True
-    return type(first) is RuntimeError and bool(re.search(_COMMUNICATION, str(first)[:2000]))
+    return type(error) is RuntimeError and bool(re.search(_COMMUNICATION, str(error)[:2000]))
 
 
 def is_nccl_abort(error: BaseException | None) -> bool:
@@ -47,6 +58,15 @@ def is_failure(error: BaseException | None) -> bool:
     if error is None or isinstance(error, KeyboardInterrupt | GeneratorExit):
         return False
     return exit_code(error) != 0
+
+
+def stuck_behind(error: BaseException | None) -> Handled | None:
+    """The script's own error, if this is one or came while it was being handled."""
+    for each in chain(error):
+        if isinstance(each, Exception) and not _is_from_backend(each):
+            failure = describe(each)
+            return Handled(failure.summary, failure.traceback)
+    return None
 
 
 def drop_our_frames(error: BaseException) -> None:
@@ -68,8 +88,10 @@ def describe(error: BaseException) -> Failure:
     import traceback
 
     details = traceback.TracebackException.from_exception(error)
+    details.stack[:] = [each for each in details.stack if each.filename != _WRAPPERS]
     lines = [line for line in details.format_exception_only() if not line.startswith(" ")]
     summary = lines[0][:300].partition("\n")[0] if lines else type(error).__name__
     failure = Failure(now, code, summary, "".join(details.format()), is_communication(error))
     frames = tuple(Frame(each.filename, each.lineno or 0, each.name) for each in details.stack)
+    failure = failure._replace(where=where(frames))
     return failure._replace(exited=True, frames=frames) if is_exit else failure

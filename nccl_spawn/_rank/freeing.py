@@ -11,6 +11,7 @@ from .marking import DRAIN
 _NAMED = 4
 _REASONS = {
     "stranded": "{who} waits for a peer that will never come",
+    "deadlocked": "{who} waits for peers that cannot move either",
     "deaf": "{who} is blocked and has not taken the stop's signal",
     "draining": "the collectives that {who} had queued did not end",
     "grace": "the grace is nearly over",

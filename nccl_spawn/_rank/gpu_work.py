@@ -14,7 +14,7 @@ _CAPTURE_WAIT = 1.0
 _synchronizer: Flag | None = None
 _synchronizing_since = 0.0
 _probe_lock = thread.allocate_lock()
-_capturing: "WeakSet[Any]" = WeakSet()
+capturing: "WeakSet[Any]" = WeakSet()
 _graphs: "WeakKeyDictionary[Any, bool]" = WeakKeyDictionary()  # whether it holds a collective
 
 
@@ -22,7 +22,7 @@ def forget() -> None:
     """Start afresh in a forked child, which has no thread of ours and cannot use CUDA."""
     global _synchronizer, _probe_lock
     _synchronizer, _probe_lock = None, thread.allocate_lock()
-    _capturing.clear()
+    capturing.clear()
     _graphs.clear()
 
 
@@ -66,11 +66,11 @@ def _synchronize() -> None:
 
 def is_capturing() -> bool:
     """A synchronize from any thread would make the capture fail."""
-    return bool(_capturing)
+    return bool(capturing)
 
 
 def before_capture(graph: Any) -> None:
-    _capturing.add(graph)
+    capturing.add(graph)
     # A probe that takes longer than this is inside CUDA already, which does no harm.
     if _probe_lock.acquire(timeout=_CAPTURE_WAIT):
         _probe_lock.release()
@@ -78,7 +78,7 @@ def before_capture(graph: Any) -> None:
 
 def after_capture(graph: Any, has_collective: bool) -> None:
     _graphs[graph] = has_collective
-    _capturing.discard(graph)
+    capturing.discard(graph)
 
 
 def free_graphs(all_of_them: bool = False) -> None:

@@ -12,6 +12,7 @@ from .._protocol.groups import Groups, of_backend
 from .._system.pristine import thread, time
 from . import communicators, lingering
 from .current import CurrentRank
+from .patches import operations
 
 _PARAMETERS = ("group", "process_group", "pg")
 _DISTRIBUTED, _CHECKPOINT = "torch.distributed.", "torch.distributed.checkpoint."
@@ -41,7 +42,7 @@ def look(main_thread: int) -> Use:
         matters = bool(groups) or not each.daemon
         working |= matters and module_of(top) != communicators.C10D
     main = sys._current_frames().get(main_thread)
-    called = _argument(main, live) if main and live else None
+    called = _argument(operations.outside(main), live) if main and live else None
     return Use(frozenset(communicators.keys(called) if called else ()), used, working)
 
 
@@ -76,7 +77,7 @@ def own_threads() -> Iterator[tuple[threading.Thread, FrameType]]:
     for each in list(threading._active.values()):  # type: ignore[attr-defined]
         is_own = each is not threading.main_thread() and type(each).__name__ != "_DummyThread"
         if is_own and (top := tops.get(each.ident)):
-            yield each, top
+            yield each, operations.outside(top)
 
 
 def _is_within(top: FrameType, package: str) -> bool:

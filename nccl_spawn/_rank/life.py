@@ -145,7 +145,9 @@ def _report(
     stopped = rank.pending.has_stopped
     failures.drop_our_frames(error)
     if passed_on or rank.pending.is_ours(error) or (stopped and failures.is_communication(error)):
-        rank.send(Ended(interrupted=True))
+        was_stuck = communicators.spoiled or failures.has_lost_contact(error)
+        handled = failures.stuck_behind(error) if was_stuck else None
+        rank.send(Ended(interrupted=True, handled=handled))
         return -(rank.pending.signum or signal.SIGTERM)
     if isinstance(error, KeyboardInterrupt):
         failure = failures.describe(error)

@@ -70,11 +70,9 @@ def working_child() -> str | None:
 def only_waits(thread: threading.Thread, top: FrameType, may_listen: bool) -> bool:
     import linecache
 
-    frame: FrameType | None = top
-    while (
-        frame and frames.module_of(frame) in _LISTENING_MODULES
-    ):  # as under multiprocessing's queues
-        frame = frame.f_back
+    # A queue of multiprocessing's waits by listening.
+    callers = (f for f in frames.outwards(top) if frames.module_of(f) not in _LISTENING_MODULES)
+    frame = next(callers, None)
     if frame is not top and may_listen:
         return True
     if frame and frames.module_of(frame) in _WAITING_MODULES and frame.f_code.co_name in _WAITS:

@@ -3,9 +3,12 @@
 import os
 import posix  # `os` may be a fake file system's
 import socket
+import struct
 from _socket import socket as plain_socket  # `socket.socket` may be a library's
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+
+_TCP_INFO = struct.Struct("=24xI92xQQ8xI")  # unacked, bytes_acked, bytes_received, notsent_bytes
 
 store_ports: set[int] = set()
 _of_group: dict[str, set[int]] = {}  # inodes, by the group's name
@@ -65,8 +68,25 @@ def _is_gloo(connection: plain_socket) -> bool:
     )
 
 
+def gloo_traffic() -> int | None:
+    """How many bytes Gloo has moved. None while some are on their way."""
+    moved: list[int | None] = []
+
+    def measure(connection: plain_socket) -> None:
+        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        unacked, sent, received, unsent = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+        moved.append(None if unacked or unsent else sent + received)
+
+    _visit(_is_gloo, measure)
+    return None if None in moved else sum(filter(None, moved))
+
+
 def _cut(wanted: Callable[[plain_socket], bool]) -> int:
-    cut = 0
+    return _visit(wanted, lambda connection: connection.shutdown(socket.SHUT_RDWR))
+
+
+def _visit(wanted: Callable[[plain_socket], bool], act: Callable[[plain_socket], None]) -> int:
+    visited = 0
     for name in os.listdir("/proc/self/fd"):
         with suppress(OSError):
             if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
@@ -78,8 +98,8 @@ def _cut(wanted: Callable[[plain_socket], bool]) -> int:
                 # A listener has no peer and fails here. Gloo aborts if that one is shut down.
                 connection.getpeername()
                 if connection.family in (socket.AF_INET, socket.AF_INET6) and wanted(connection):
-                    connection.shutdown(socket.SHUT_RDWR)
-                    cut += 1
+                    act(connection)
+                    visited += 1
             finally:
                 connection.detach()
-    return cut
+    return visited

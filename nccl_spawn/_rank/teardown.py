@@ -2,16 +2,26 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any
 
 from .._protocol import frames
-from .._protocol.messages import Aborted, Teardown
+from .._protocol.messages import Aborted, Left, Teardown
 from .._system.pristine import thread, time
 from .._system.stopwatch import Stopwatch
 from .._system.threads import unlisted
-from . import communicators, current, failures, freeing, gpu_work, group_use, sockets, watchdog
+from . import (
+    communicators,
+    current,
+    failures,
+    freeing,
+    gpu_work,
+    group_use,
+    queued,
+    sockets,
+    watchdog,
+)
 from .current import CurrentRank, warn
 from .patches import graceful_shutdown
 
@@ -53,6 +63,7 @@ def _destroying(rank: CurrentRank, whole: bool) -> Iterator[None]:
         rank.last_counts = communicators.counts()
         rank.destroying = True
         rank.send(watchdog.progress(rank))
+        _take_leave(rank)
     rank.send(Teardown(True))
     try:
         yield
@@ -61,6 +72,12 @@ def _destroying(rank: CurrentRank, whole: bool) -> Iterator[None]:
         rank.destroying = False
         if shields:
             rank.pending.shielded = False
+
+
+def _take_leave(rank: CurrentRank) -> None:
+    with suppress(Exception):  # without it, the supervisor knows less of who left whom
+        if communicators.is_live(None):
+            rank.send(Left(queued.last_words(rank), time.monotonic()))
 
 
 def _drain(rank: CurrentRank, failing: bool) -> None:
@@ -143,6 +160,7 @@ def _destroy_all() -> None:
 def at_exit(rank: CurrentRank, failing: bool) -> None:
     """The supervisor bounds this: a peer may keep us waiting here while it does honest work."""
     rank.send(watchdog.progress(rank))
+    _take_leave(rank)
     rank.destroying = True
     rank.send(Teardown(True, final=True))
     _drain(rank, failing)

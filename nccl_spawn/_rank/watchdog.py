@@ -1,7 +1,7 @@
 """The thread that answers the supervisor while the main thread is blocked."""
 
 import signal
-import sys
+from contextlib import suppress
 
 from .._protocol import frames
 from .._protocol.abort_mark import Mark
@@ -10,18 +10,29 @@ from .._protocol.messages import (
     Abort,
     Aborted,
     Cut,
-    Frame,
     Insist,
     Inspect,
+    Look,
     Proceed,
     Progress,
     Release,
-    Stack,
     Watch,
     Why,
 )
 from .._system.pristine import time
-from . import communicators, computing, freeing, gpu_work, group_use, lingering, sockets, wrapping
+from . import (
+    blocking,
+    communicators,
+    computing,
+    freeing,
+    gpu_work,
+    group_use,
+    lingering,
+    pulse,
+    queued,
+    sockets,
+    wrapping,
+)
 from .current import CurrentRank
 from .patches import dead_streams, signal_handlers
 
@@ -31,16 +42,12 @@ _ORPHAN_ABORT_AFTER = 1.0  # well inside the guardian's wait
 _ORPHAN_WARNING = 0.5  # for the other orphans to read the mark
 
 
-def main_stack(rank: CurrentRank) -> tuple[Frame, ...]:
-    return frames.stack_of(sys._current_frames().get(rank.main_thread))
-
-
 def progress(rank: CurrentRank, waiting: bool = False, busy: bool = False) -> Progress:
     counts = communicators.counts()
     left = rank.ended or rank.destroying or (bool(rank.last_counts) and not counts)
     if counts and not rank.destroying:
         rank.last_counts = counts
-    where = frames.where(main_stack(rank))
+    where = frames.where(frames.stack_of(blocking.main_frame(rank)))
     facts = rank.last_counts, left, rank.pending.counts_when_raised, waiting, busy, where
     if not rank.stopping:
         return Progress(*facts)
@@ -60,13 +67,14 @@ class Watchdog:
         self._named: set[object] = set()
         self._idleness = lingering.Idleness()
         self._cpu = computing.CpuMeter()
+        self._monitor = pulse.Monitor(rank)
 
     def run(self) -> None:
         rank, connection = self._rank, self._rank.connection
         while not connection.orphaned:
             in_round = rank.marks.read().announced > rank.marks.carried_out or self._owes_aborted
             is_alert = rank.stopping or in_round or rank.pending.is_due
-            for message in connection.wait(TICK) if is_alert else connection.wait():
+            for message in connection.wait(TICK if is_alert else self._monitor.interval):
                 self._obey(message)
             if connection.detached:  # no order can come any more
                 rank.released.set()
@@ -74,6 +82,8 @@ class Watchdog:
             self._follow_round()
             if rank.stopping and time.monotonic() >= self._next_tick:
                 self._tick()
+            elif not rank.stopping:
+                self._monitor.beat()
         self._become_orphan()
         while True:
             time.sleep(TICK)
@@ -91,8 +101,9 @@ class Watchdog:
         elif isinstance(message, Release):
             rank.released.set()
         elif isinstance(message, Inspect):
-            with rank.torch_lock:
-                rank.send(Stack(main_stack(rank), progress(rank).counts), wait=False)
+            rank.send(self._monitor.stack(), wait=False)
+        elif isinstance(message, Look):
+            rank.send(self._monitor.seen(), wait=False)
         elif isinstance(message, Abort):
             with rank.torch_lock:
                 self._abort(message.why)
@@ -146,6 +157,10 @@ class Watchdog:
             busy = communicators.has_nccl(communicators.groups()) and gpu_work.is_busy(0.02)
             report = progress(rank, waiting, busy)
             report = report._replace(works=self._works(report, now))
+            if waiting and (busy or of_backend("nccl", report.inside)):
+                with suppress(Exception):  # the counts alone must then do
+                    sighting = queued.sight(rank, blocking.block_of(rank), {})
+                    report = report._replace(sighting=sighting)
             if rank.exiting and (awaited := self._look_at_exit()):
                 report = report._replace(where=f"exit, behind {awaited}")
             rank.send(report, wait=False)
@@ -186,7 +201,7 @@ class Watchdog:
             self._cut(Cut(groups, why, strays=not report.used))
 
     def _name_awaited_child(self) -> None:
-        awaits = wrapping.behind_an_exception(sys._current_frames().get(self._rank.main_thread))
+        awaits = wrapping.behind_an_exception(blocking.main_frame(self._rank))
         if awaits and awaits.pids not in self._named and self._rank.send(awaits, wait=False):
             self._named.add(awaits.pids)
 

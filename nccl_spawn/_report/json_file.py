@@ -1,9 +1,12 @@
 """The JSON report. docs/report.md describes each field."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 
 from .._policy.outcome import Outcome, RankEnd
+from .._policy.verdicts import Wait
+from .._protocol.sightings import UNKNOWN_SIZE
 from .._system import signals
 from .._system.errors import UsageError
 from . import last_screen, wording
@@ -26,8 +29,23 @@ def check(path: str | None) -> None:
         raise UsageError(f"cannot write the report to {path}: {error.strerror}") from None
 
 
+def earlier_attempt(outcome: Outcome, milestones: Milestones) -> dict[str, object]:
+    first = outcome.failures[0].traceback if outcome.cause.kind == "failure" else ""
+    return {
+        "cause": _cause(outcome),
+        "exit_status": outcome.exit_status,
+        "traceback": wording.clipped(first) or None,
+        "times": milestones.times,
+    }
+
+
 def write(
-    path: str | None, outcome: Outcome, milestones: Milestones, console: Console, restarts: int = 0
+    path: str | None,
+    outcome: Outcome,
+    milestones: Milestones,
+    console: Console,
+    restarts: int = 0,
+    attempts: Sequence[dict[str, object]] = (),
 ) -> None:
     if path is None:
         return
@@ -36,7 +54,8 @@ def write(
     draft = _draft(path)
     try:
         with open(draft, "x") as file:
-            json.dump(_document(outcome, milestones, restarts), file, indent=2)
+            document = {**_document(outcome, milestones, restarts), "attempts": attempts}
+            json.dump(document, file, indent=2)
             file.write("\n")
             file.flush()
             os.fsync(file.fileno())
@@ -52,17 +71,11 @@ def _draft(path: str) -> str:
 
 
 def _document(outcome: Outcome, milestones: Milestones, restarts: int) -> dict[str, object]:
-    cause = outcome.cause
     return {
         "format_version": FORMAT_VERSION,
         "exit_status": outcome.exit_status,
         "restarts": restarts,
-        "cause": {
-            "kind": cause.kind,
-            "rank": cause.rank,
-            "signal": signals.name(cause.signum) if cause.signum else None,
-            "text": last_screen.headline(outcome),
-        },
+        "cause": _cause(outcome),
         "ranks": [_rank(rank) for rank in outcome.ranks],
         "times": milestones.times,
         "leftovers": [each._asdict() for each in outcome.leftovers],
@@ -72,7 +85,37 @@ def _document(outcome: Outcome, milestones: Milestones, restarts: int) -> dict[s
     }
 
 
+def _cause(outcome: Outcome) -> dict[str, object]:
+    cause, hang = outcome.cause, outcome.cause.hang
+    return {
+        "kind": cause.kind,
+        "rank": cause.rank,
+        "signal": signals.name(cause.signum) if cause.signum else None,
+        "text": last_screen.headline(outcome),
+        **({"deadlock": hang.is_deadlock, "waits": list(map(_wait, hang.waits))} if hang else {}),
+    }
+
+
+def _wait(wait: Wait) -> dict[str, object]:
+    each = wait.operation
+    return {
+        "ranks": wait.ranks,
+        "awaited": wait.awaited,
+        "operation": each.name or None,
+        "backend": each.group.backend or None,
+        "group": each.group.name,
+        "number": each.number,
+        "peer": each.peer,
+        "bytes": None if each.size == UNKNOWN_SIZE else each.size,
+        "differs": wait.differs,
+        "called_at": each.where or wait.where or None,
+        "blocked_at": wait.where if wait.blocked else None,
+        "seconds": round(wait.seconds, 1),
+    }
+
+
 def _rank(rank: RankEnd) -> dict[str, object]:
+    traceback = rank.traceback or (rank.handled.traceback if rank.handled else "")
     return {
         "rank": rank.rank,
         "host": rank.host or None,
@@ -82,7 +125,7 @@ def _rank(rank: RankEnd) -> dict[str, object]:
         "ended_at": rank.at or None,
         "aborted": rank.aborted,
         "peak_memory": rank.peak_memory,
-        "traceback": wording.clipped(rank.traceback, 64_000) or None,
+        "traceback": wording.clipped(traceback, 64_000) or None,
         "stack": [frame._asdict() for frame in rank.stack],
         "notes": rank.notes,
     }

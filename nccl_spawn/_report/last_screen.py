@@ -8,7 +8,7 @@ from .._policy.outcome import Blame, Outcome, RankEnd
 from .._protocol import frames
 from .._system import signals
 from .._system.sweep import Leftover
-from . import stacks, wording
+from . import hang_text, stacks, wording
 from .console import Console
 
 _LISTED = 8
@@ -18,7 +18,7 @@ _OUR_FAULT = "the supervisor itself failed: "
 def show_aftermath(outcome: Outcome, console: Console) -> None:
     """Everything but the cause."""
     _show_clean_up(outcome, console)
-    groups = _alike(outcome)[outcome.cause.kind == "failure" :]
+    groups = _alike(outcome)[outcome.cause.kind == "failure" and not outcome.desertion :]
     echoes = [rank for group in groups for rank in group if rank.blame == Blame.COMMUNICATION]
     for group in reversed(groups):
         if group[0].blame != Blame.COMMUNICATION:
@@ -29,11 +29,20 @@ def show_aftermath(outcome: Outcome, console: Console) -> None:
         console.say(f"{who} lost contact with a peer: {wording.printable(error, 100)}")
 
 
+def stuck_errors(outcome: Outcome) -> list[str]:
+    """The errors behind a hang, which never got out of their ranks."""
+    hang = outcome.cause.hang
+    handling = {rank.rank: rank.handled for rank in outcome.ranks if rank.handled}
+    return hang_text.tracebacks(sorted({**handling, **dict(hang.handling if hang else ())}.items()))
+
+
 def show_cause(outcome: Outcome, console: Console) -> None:
-    if outcome.cause.kind == "failure":
+    if outcome.cause.kind == "failure" and not outcome.desertion:
+        for error in stuck_errors(outcome):
+            console.say(error)
         console.say(_failure(_alike(outcome)[0], outcome, ""), alarm=True)
     elif outcome.cause.kind != "success":
-        console.say(headline(outcome), alarm=True)
+        console.say("\n".join([headline(outcome), *stuck_errors(outcome)]), alarm=True)
 
 
 def _alike(outcome: Outcome) -> list[list[RankEnd]]:
@@ -46,6 +55,8 @@ def _alike(outcome: Outcome) -> list[list[RankEnd]]:
 
 def headline(outcome: Outcome) -> str:
     cause = outcome.cause
+    if cause.hang:
+        return "stopped at a hang: " * (cause.kind == "hang") + hang_text.summary(cause.hang)
     if cause.kind == "failure":
         return _what_happened(outcome.failures[:1], outcome, "")
     if cause.kind == "signal":

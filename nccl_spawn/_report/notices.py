@@ -3,29 +3,43 @@
 from collections import defaultdict
 
 from .._policy.actions import Action, Notice, Show
-from .._policy.state import Occasion, State
-from . import stacks, wording
+from .._policy.state import State
+from . import hang_text, picture, wording
 from .console import Console
 
 _NAMED = 4
+_ADVICE = "\nThe job is left as it is. Ctrl-C stops it, and NCCL_SPAWN_HANG_TIMEOUT would have."
 
 
 def announce(action: Action, state: State, console: Console) -> None:
     match action:
-        case Show(occasion, seen, silent):  # it reads source files, whose disk may be what hangs
-            console.say_later(
-                lambda: f"{_heading(occasion, state)}\n{stacks.picture(seen, silent)}"
-            )
+        case Show("stall", portraits, hang):
+            for wait in {wait.where: wait for wait in hang.waits}.values():
+                console.say(hang_text.stall(wait, portraits))
+        case Show(occasion, portraits, hang):  # it reads source files, whose disk may be what hangs
+            heading = _heading(action, state)
+            alarm = occasion == "deadlock"
+            advice = _ADVICE * (alarm and not state.rules.settings.hang_timeout)
+            console.say_later(lambda: f"{heading}\n{picture.draw(portraits, hang)}{advice}", alarm)
         case Notice():
             console.say(_waiting_for(action, state))
 
 
-def _heading(occasion: Occasion, state: State) -> str:
-    if occasion == "timeout":
-        return f"the timeout of {state.rules.settings.timeout:g} s has passed"
-    if occasion == "kill":
+def _heading(show: Show, state: State) -> str:
+    settings = state.rules.settings
+    verdict = f"deadlock: {hang_text.summary(show.hang)}" if show.hang.is_deadlock else ""
+    if show.occasion == "timeout":
+        passed = f"the timeout of {settings.timeout:g} s has passed"
+        return f"{passed}, in a {verdict}" if verdict else passed
+    if show.occasion == "kill":
         return "some ranks have not ended and will be killed"
-    return "the ranks are running"
+    if show.occasion == "hang" and not verdict:
+        return f"no operation has begun or ended for {settings.hang_timeout:g} s"
+    if verdict or state.stop:
+        return verdict or "the ranks are being stopped"
+    live = [each for each in show.portraits if not each.standing.gone]
+    held = sum(len(wait.ranks) for wait in show.hang.waits if wait.blocked)
+    return "every rank waits for another" if live and held >= len(live) else "the ranks are running"
 
 
 def _waiting_for(notice: Notice, state: State) -> str:

@@ -1,66 +1,60 @@
-"""Turns the ranks' stacks into a picture of a hang."""
+"""Stack frames as text."""
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Sequence
+from itertools import groupby
 
-from .._policy.waits import Absence, absences
-from .._protocol.frames import without_launcher
-from .._protocol.messages import Frame, Stack
+from .._protocol.frames import is_library, is_ours, is_standard, without_launcher
+from .._protocol.messages import Frame
 from . import wording
 
 _DEPTH = 12
 
 
-def render(frames: tuple[Frame, ...]) -> str:
+def render(frames: Sequence[Frame]) -> str:
+    return _clipped(list(map(_in_full, without_launcher(frames))))
+
+
+def folded(frames: Sequence[Frame]) -> str:
+    """The script's own frames, with one line for each stretch of its libraries'."""
+    shown = without_launcher(frames)
+    if not has_script(shown):  # it is installed as one
+        return _clipped(list(map(_in_full, shown)), _DEPTH // 2)
+    parts: list[list[str]] = []
+    for is_own, run in ((is_own, list(run)) for is_own, run in groupby(shown, _is_own)):
+        parts += map(_in_full, run) if is_own else [[f"    {one_line(run)}"]]
+    return _clipped(parts)
+
+
+def has_script(frames: Sequence[Frame]) -> bool:
+    return any(map(_is_own, without_launcher(frames)))
+
+
+def _is_own(frame: Frame) -> bool:
+    return not (is_library(frame.file) or is_standard(frame.file) or is_ours(frame.file))
+
+
+def _in_full(frame: Frame) -> list[str]:
     import linecache
 
-    shown = without_launcher(frames)
-    lines = []
-    for index, frame in enumerate(shown):
-        if _DEPTH // 2 <= index < len(shown) - _DEPTH // 2:
-            lines += ["    ..."] * (index == _DEPTH // 2)
-            continue
-        lines.append(f'    File "{frame.file}", line {frame.line}, in {frame.function}')
-        if source := linecache.getline(frame.file, frame.line).strip():
-            lines.append(f"      {source}")
-    return "\n".join(wording.printable(line) for line in lines)
+    source = linecache.getline(frame.file, frame.line).strip()
+    heading = f'    File "{frame.file}", line {frame.line}, in {frame.function}'
+    return [heading, f"      {source}"] if source else [heading]
 
 
-def picture(stacks: Mapping[int, Stack | None], silent: Collection[int]) -> str:
-    """The findings, then each distinct stack once. `silent` ranks' watchdogs did not answer."""
-    alike = defaultdict(list)
-    for rank, stack in sorted(stacks.items()):
-        alike[render(stack.frames) if stack else "", rank in silent].append(rank)
-    lines = [f"  {finding}" for finding in findings(stacks)]
-    for (text, no_answer), ranks in alike.items():
-        note = " (no answer from its watchdog; the GIL is likely held)" if no_answer else ""
-        lines.append(f"  {wording.ranks(ranks)}{note}:\n{text}" if text else _no_stack(ranks))
-    return "\n".join(lines)
+def one_line(frames: Sequence[Frame]) -> str:
+    packages = ", ".join(list(dict.fromkeys(map(_package, frames)))[:3])
+    last, count = frames[-1], f"{len(frames)} frame{'s' * (len(frames) > 1)}"
+    place = f"{os.path.basename(last.file)}:{last.line}"
+    return wording.printable(f"[{count} of {packages}, ending in {last.function} at {place}]")
 
 
-def _no_stack(ranks: list[int]) -> str:
-    return f"  {wording.ranks(ranks)}: no Python stack (starting, exiting, stopped or not Python)"
+def _package(frame: Frame) -> str:
+    inside = frame.file.rpartition("-packages" + os.sep)[2]
+    return inside.partition(os.sep)[0].removesuffix(".py") if is_library(frame.file) else "Python"
 
 
-def findings(stacks: Mapping[int, Stack | None]) -> list[str]:
-    known = {rank: stack for rank, stack in sorted(stacks.items()) if stack}
-    return list(dict.fromkeys(map(_finding, absences(known))))[:4]
-
-
-def _finding(absence: Absence) -> str:
-    one = len(absence.entered) == 1
-    if absence.group.backend == "gloo":
-        verb = "waits in" if one else "wait in"
-    else:  # NCCL's count means queued
-        verb = "has queued" if one else "have queued"
-    places = defaultdict(list)
-    for rank, place in absence.absent.items():
-        places[place].append(rank)
-    absent = "; ".join(
-        f"{wording.ranks(ranks)} never entered it and "
-        + (f"{'is' if len(ranks) == 1 else 'are'} at {place}" if place else "ended its work")
-        for place, ranks in places.items()
-    )
-    group = "" if absence.group.name == "0" else f" of group {absence.group.name}"
-    who = wording.ranks(absence.entered)
-    return f"{who} {verb} collective {absence.collective}{group}; {absent}"
+def _clipped(parts: list[list[str]], depth: int = _DEPTH) -> str:
+    if len(parts) > depth:
+        parts = [*parts[: depth // 2], ["    ..."], *parts[-depth // 2 :]]
+    return "\n".join(wording.printable(line) for part in parts for line in part)

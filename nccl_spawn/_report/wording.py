@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterable
 from itertools import groupby
 
+from .._protocol.groups import GroupKey
+
 # Control characters but for tab and newline, and those that reorder or break a line.
 _ACTIVE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_MOST_NUMBERS = 16
 
 
 def ranks(numbers: Iterable[int]) -> str:
@@ -19,8 +22,16 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [number for _, number in pairs]
         parts += [f"{run[0]}-{run[-1]}"] if len(run) > 3 else map(str, run)
+    if len(parts) > _MOST_NUMBERS:
+        return f"{len(ordered)} {noun}s ({', '.join(parts[:_MOST_NUMBERS])}, ...)"
     listed = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
     return f"{noun} {listed}" if len(ordered) == 1 else f"{noun}s {listed}"
+
+
+def group(key: GroupKey) -> str:
+    backend = "NCCL" if key.backend == "nccl" else "Gloo"
+    name = printable(key.name, 12)
+    return f"the default {backend} group" if name == "0" else f"{backend} group {name}"
 
 
 def printable(text: str, limit: int = 300) -> str:

@@ -7,18 +7,19 @@ from contextlib import ExitStack, suppress
 
 from .._policy import actions as a
 from .._policy import events as e
-from .._policy.state import Rules
+from .._policy.state import CpuUse, Rules
 from .._protocol import messages as m
 from .._protocol.step_counter import PENDING, StepCounter
 from .._report import deaths
 from .._system.guardian import Guardian
 from .._system.pristine import time
-from .._system.process import Process
+from .._system.process import Process, stat_fields
 from .._system.relay import Relay
 from .._system.scratch import remove_scratch
 from .._system.signals import NUDGE
 from .._system.titles import command_line
 from .gpu import GpuCheck
+from .inspection import LoaderDumps
 from .loop import Loop
 from .rank_process import RankProcess, Started, Surroundings
 from .survey import Surveyor
@@ -30,6 +31,7 @@ class Attempt:
         self._settings, self._loop = rules.settings, loop
         self._owner, self._command = Process.of(os.getpid()), command_line()
         self.ranks: list[RankProcess] = []
+        self._loader_dumps: dict[int, LoaderDumps] = {}
         oom_kills = deaths.oom_kills()
         with ExitStack() as opened, ExitStack() as tied:
             self._counter = StepCounter.create(rules.nprocs)
@@ -98,14 +100,28 @@ class Attempt:
                 self.ranks[index].process.send(NUDGE)
             case a.Kill(index):
                 self.ranks[index].process.send(signal.SIGKILL)
-            case a.Dump(index):
-                self.ranks[index].dump.ask(self.ranks[index].process)
-            case a.ReadDump(index):
-                self._loop.post(e.Dumped(index, self.ranks[index].dump.answer()))
+            case a.Dump() | a.DumpLoaders() | a.ReadDump() | a.Sample():
+                self._inspect(action, self.ranks[action.rank])
             case a.CountSteps() if (steps := self._counter.highest_count()) is not None:
                 self._loop.post(e.Counted(steps))
             case a.SetLastStep(call):
                 self._counter.publish(call)
+
+    def _inspect(self, action: a.Action, rank: RankProcess) -> None:
+        match action:
+            case a.Dump():
+                rank.dump.ask(rank.process)
+            case a.DumpLoaders(index):
+                members = self._surveyor.session_of(rank.process, ())
+                workers = (Process(*each[:2]) for each in members if each.role == "loader")
+                self._loader_dumps[index] = LoaderDumps(workers)
+            case a.ReadDump(index):
+                self._loop.post(e.Dumped(index, rank.dump.answer()))
+                if dumps := self._loader_dumps.pop(index, None):
+                    self._loop.post(e.LoadersDumped(index, tuple(dumps.answers())))
+            case a.Sample(index) if fields := stat_fields(rank.process.pid):
+                seconds = sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK")
+                self._loop.post(e.Sampled(index, CpuUse(seconds, fields[0] in b"Tt")))
 
     def clear(
         self,

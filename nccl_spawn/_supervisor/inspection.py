@@ -2,10 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from .._protocol.messages import Frame
 from .._system.process import Process
-from .._system.signals import DUMP
+from .._system.signals import DUMP, LOADER_DUMP
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
@@ -14,7 +16,7 @@ class DumpFile:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.main_thread: int | None = None
-        self._asked_at = 0
+        self._asked_at: int | None = None
 
     def ask(self, process: Process) -> None:
         if self.fd >= 0:
@@ -24,7 +26,9 @@ class DumpFile:
                 process.send(DUMP)
 
     def answer(self) -> tuple[Frame, ...]:
-        return _parse(self._text(self._asked_at), self.main_thread) if self.fd >= 0 else ()
+        offset, self._asked_at = self._asked_at, None
+        is_owed = offset is not None and self.fd >= 0
+        return _parse(self._text(offset or 0), self.main_thread) if is_owed else ()
 
     def crash(self) -> tuple[Frame, ...]:
         _, fatal, dump = self._text(0).rpartition("Fatal Python error")
@@ -38,11 +42,41 @@ class DumpFile:
         return os.pread(self.fd, os.fstat(self.fd).st_size, offset).decode(errors="replace")
 
 
+class LoaderDumps:
+    """The files of one rank's loader workers, from our signal until we read them."""
+
+    def __init__(self, workers: Iterable[Process]) -> None:
+        self._asked: list[tuple[str, int]] = []
+        for worker in workers:
+            with suppress(OSError):  # it may have ended
+                folder = f"/proc/{worker.pid}/fd"
+                paths = [f"{folder}/{name}" for name in os.listdir(folder)]
+                for path in filter(_is_loader_dump, paths):
+                    self._asked.append((path, os.stat(path).st_size))
+                    if worker.catches(DUMP, if_unlisted=False):
+                        worker.send(DUMP)
+
+    def answers(self) -> Iterator[tuple[Frame, ...]]:
+        for path, offset in (each for each in self._asked if _is_loader_dump(each[0])):
+            with suppress(OSError), open(path, "rb") as file:
+                yield _frames(file.read()[offset:].decode(errors="replace"))
+
+
+def _is_loader_dump(path: str) -> bool:
+    with suppress(OSError):
+        return os.readlink(path).startswith(f"/memfd:{LOADER_DUMP}")
+    return False
+
+
+def _frames(text: str) -> tuple[Frame, ...]:
+    found = reversed(_FRAME.findall(text))
+    return tuple(Frame(file, int(line), name) for file, line, name in found)
+
+
 def _parse(text: str, thread: int | None) -> tuple[Frame, ...]:
     """One thread's frames. None: the thread that had the signal."""
     wanted = "Current thread" if thread is None else f"0x{thread:016x}"
     for block in reversed(text.split("\n\n")):
         if wanted in block:
-            found = _FRAME.findall(block[block.rindex(wanted) :])
-            return tuple(Frame(file, int(line), name) for file, line, name in reversed(found))
+            return _frames(block[block.rindex(wanted) :])
     return ()

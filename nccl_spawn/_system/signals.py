@@ -12,6 +12,7 @@ END_LOADER = signal.SIGWINCH
 NUDGE = signal.SIGRTMAX - 1
 # Makes faulthandler write the stacks of a rank whose GIL is held.
 DUMP = signal.SIGRTMAX - 2
+LOADER_DUMP = "nccl_spawn stacks"  # the file to which a data loader's worker writes them
 
 
 def name(signum: int) -> str:

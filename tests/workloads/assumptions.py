@@ -8,11 +8,11 @@ import sys
 import threading
 import time
 
-import ddp
 import nccl
 import torch
 import torch.distributed as dist
 
+import ddp
 import events
 from events import emit
 

@@ -6,12 +6,12 @@ import os
 import signal
 import time
 
-import ddp
 import torch
 import torch.distributed as dist
 
 import nccl_spawn
 
+import ddp
 import events
 import plain
 from events import emit, gate

@@ -7,12 +7,12 @@ import sys
 import threading
 import time
 
-import ddp
 import torch
 import torch.distributed as dist
 
 import nccl_spawn
 
+import ddp
 import events
 import plain
 from events import clean_up, emit, gate, idle

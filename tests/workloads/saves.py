@@ -6,12 +6,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import ddp
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from own_saves import HOW, SLOW, step_with_rank_one_absent
 
+import ddp
 import events
 import plain
 from events import clean_up, emit, idle

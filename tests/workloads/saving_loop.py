@@ -7,13 +7,13 @@ import signal
 import time
 from pathlib import Path
 
-import ddp
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import nccl_spawn
 
+import ddp
 import events
 import plain
 from events import emit

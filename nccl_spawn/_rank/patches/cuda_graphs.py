@@ -1,16 +1,16 @@
-"""Notes when a CUDA graph is being captured, and which graphs hold a collective."""
+"""Notes when a CUDA graph is being captured or replayed, and which graphs hold a collective."""
 
 from functools import wraps
 from typing import Any
 
-from .. import communicators, gpu_work
+from .. import communicators, gpu_work, ledger
 
 MODULE = "torch.cuda.graphs"
 
 
 def install(module: Any) -> None:
     kind = module.CUDAGraph
-    begin, end = kind.capture_begin, kind.capture_end
+    begin, end, replay = kind.capture_begin, kind.capture_end, kind.replay
     if hasattr(begin, "__wrapped__"):
         return
     before: dict[int, list[int]] = {}
@@ -32,7 +32,12 @@ def install(module: Any) -> None:
         finally:
             gpu_work.after_capture(graph, before.pop(id(graph), None) != _counts())
 
-    kind.capture_begin, kind.capture_end = capture_begin, capture_end
+    @wraps(replay)
+    def count_and_replay(graph: Any) -> Any:
+        ledger.replays += 1
+        return replay(graph)
+
+    kind.capture_begin, kind.capture_end, kind.replay = capture_begin, capture_end, count_and_replay
 
 
 def _counts() -> list[int]:

@@ -1,8 +1,9 @@
-"""Notes which sockets each new group opens, since Gloo does not say."""
+"""Notes which sockets each new group opens, since Gloo does not say, and reports the first."""
 
 from functools import wraps
 from typing import Any
 
+from ..._protocol.messages import Joined
 from .. import communicators, current, sockets
 
 
@@ -15,13 +16,16 @@ def install(c10d: Any) -> None:
     def make_and_note(*args: Any, **kwargs: Any) -> Any:
         if (rank := current.rank) is None:
             return make(*args, **kwargs)
-        if not communicators.is_live(None) and not rank.stopping:
+        is_first = not communicators.is_live(None)
+        if is_first and not rank.stopping:
             rank.pending.on_recovery()
             rank.marks.on_recovery()
         before = sockets.descriptors()
         made = make(*args, **kwargs)
         if name := c10d._world.pg_names.get(made[0]):
             sockets.note_group(str(name), sockets.descriptors() - before)
+        if is_first:
+            rank.send(Joined())
         return made
 
     c10d._new_process_group_helper = make_and_note

@@ -10,7 +10,7 @@ from functools import cached_property
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from ..._protocol.frames import is_ours, is_standard
+from ..._protocol.frames import is_ours, is_standard, outwards
 from ..._system.pristine import time
 
 if TYPE_CHECKING:
@@ -22,12 +22,10 @@ _previous: list[Any] = []  # the trace function that ours has replaced
 
 def install(is_handling: Callable[[], bool], on_return: Callable[[FrameType], None]) -> None:
     """Call on the main thread, just before the exception is raised."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
+    for frame in outwards(sys._getframe()):
         file = frame.f_code.co_filename
         if not (is_ours(file) or is_standard(file) or isinstance(frame.f_trace, _Interrupted)):
             frame.f_trace = _Interrupted(frame, is_handling, on_return)
-        frame = frame.f_back
     if sys.gettrace() is not _skip_frame:
         _previous[:] = [sys.gettrace()]
         sys.settrace(_skip_frame)
@@ -35,9 +33,8 @@ def install(is_handling: Callable[[], bool], on_return: Callable[[FrameType], No
 
 def uninstall() -> None:
     if sys.gettrace() is _skip_frame:
-        frame: FrameType | None = sys._getframe()
-        while frame:
-            frame.f_trace, frame = None, frame.f_back
+        for frame in outwards(sys._getframe()):
+            frame.f_trace = None
         sys.settrace(_previous.pop())
 
 

@@ -14,11 +14,17 @@ from . import (
     destroy,
     group_sockets,
     loader_workers,
+    operations,
     store,
 )
 
 _PATCHES: dict[str, list[Callable[[Any], None]]] = {
-    communicators.C10D: [destroy.install, group_sockets.install, batched_sends.install],
+    communicators.C10D: [
+        destroy.install,
+        group_sockets.install,
+        batched_sends.install,
+        operations.install,
+    ],
     "torch.distributed.rendezvous": [store.install],
     checkpoint_save.MODULE: [checkpoint_save.install],
     checkpoint_save.PROCESS_MODULE: [checkpoint_save.install_for_process],

@@ -1,0 +1,58 @@
+"""What a picture shows of each rank of the job, on this node or another."""
+
+from collections.abc import Iterator
+
+from .._protocol.messages import Seen
+from . import blame, hangs, verdicts
+from .outcome import RankEnd
+from .state import Inspection, Portrait, State
+from .verdicts import Hang, Standing
+
+_BUSY = 0.05  # of a core. A rank that only waits in Gloo takes about a fifth of that
+
+
+def own(state: State, taken: Inspection, now: float) -> tuple[Portrait, ...]:
+    ends = blame.judge_all(state, now)
+    return tuple(_portrait(state, i, taken, ends[i], now) for i in range(len(state.ranks)))
+
+
+def _portrait(state: State, index: int, taken: Inspection, end: RankEnd, now: float) -> Portrait:
+    rank, stack = state.ranks[index], taken.stacks.get(index)
+    sighting = stack and stack.sighting
+    if hangs.is_gone(rank) or (rank.left and sighting and not sighting.operations):
+        sighting = hangs.parting(rank)
+    waited = now - rank.blocked_since if rank.spell else 0
+    seen = Seen(sighting, handled=stack and stack.handled)
+    return Portrait(
+        Standing(end.rank, seen, waited, hangs.is_gone(rank)),
+        stack and stack._replace(sighting=None, handled=None),
+        index in taken.silent,
+        None if rank.alive else end._replace(traceback="", stack=(), parting=None),
+        taken.loaders.get(index, ()),
+        _activity(taken, index),
+    )
+
+
+def _activity(taken: Inspection, index: int) -> str:
+    samples = taken.samples.get(index, ())
+    if len(samples) < 2:
+        return ""
+    (began, first), (ended, last) = samples[0], samples[-1]
+    is_busy = last.seconds - first.seconds > _BUSY * (ended - began)
+    return "stopped" if last.is_stopped else "busy" if is_busy else "idle"
+
+
+def of_others(state: State, number: int) -> Iterator[Portrait]:
+    """A node that has not answered has none, unless it has said how its ranks ended."""
+    for view in state.others.values():
+        if view.pictured >= number and view.portraits:
+            yield from view.portraits
+        elif view.end:
+            for end in view.end.ranks:
+                yield Portrait(Standing(end.rank, Seen(end.parting), gone=True), end=end)
+
+
+def hang_in(portraits: tuple[Portrait, ...]) -> Hang:
+    silent = (each.standing for each in portraits if each.silent)
+    suspects = tuple(each.rank for each in silent if not each.gone)
+    return verdicts.describe([each.standing for each in portraits], suspects)

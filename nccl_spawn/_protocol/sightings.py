@@ -1,0 +1,53 @@
+"""What a rank has asked of its peers, and which of that its main thread waits for."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from .groups import Counts, GroupKey
+
+SEND, RECV, BARRIER, INIT = "send", "recv", "barrier", "init_process_group"
+NATIVE = ""  # a collective that native code has made, as DDP's in backward
+UNKNOWN_SIZE = -1
+
+
+class Operation(NamedTuple):
+    """Peers are given by seat: their number in the default group."""
+
+    group: GroupKey
+    name: str
+    number: int  # among the group's collectives, or the messages of one route; from 1
+    size: int = UNKNOWN_SIZE  # bytes, where the ranks must agree on that
+    peer: int | None = None  # the other end, or the root. None in a receive: any rank
+    tag: int = 0
+    # Whom it needs in order to end. NCCL may buffer what a rank only sends.
+    needs: Literal["all", "peer", "nobody"] = "all"
+    where: str = ""
+
+    @property
+    def is_message(self) -> bool:
+        return self.name in (SEND, RECV)
+
+
+Route = tuple[GroupKey, str, int | None]  # SEND or RECV, and the peer
+
+
+class Sighting(NamedTuple):
+    """Whatever is counted here but not listed is taken to have started."""
+
+    seat: int | None = None  # None: it has no group
+    counts: Counts = {}  # noqa: RUF012  # of collectives alone
+    messages: Mapping[Route, int] = {}
+    native: tuple[tuple[GroupKey, int, int], ...] = ()  # after which number, and up to which
+    operations: tuple[Operation, ...] = ()  # those that may not have ended, oldest first
+    # One for each stream of the GPU: i starts operations[i], and ~i waits for it to end.
+    streams: tuple[tuple[int, ...], ...] = ()
+    behind: tuple[int, ...] = ()  # the operations that hold up the main thread, if it is blocked
+    blocked: bool = False
+    where: str = ""
+
+
+class Handled(NamedTuple):
+    """The exception that a stuck main thread is handling."""
+
+    summary: str
+    traceback: str

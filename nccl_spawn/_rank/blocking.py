@@ -1,0 +1,121 @@
+"""Whether the main thread is blocked, and in what. Nothing here signals it or calls CUDA."""
+
+import os
+import sys
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple
+
+from .._protocol.frames import module_of, outwards
+from .._protocol.sightings import INIT
+from . import communicators, ledger
+from .current import CurrentRank
+from .patches import operations
+
+# Native code under these waits for collectives of its own.
+_COMMUNICATING = (
+    *("torch.autograd", "torch.nn.parallel", "torch._ops", "torch.distributed.utils"),
+    *("torch.distributed._functional_collectives", "torch.distributed.algorithms"),
+)
+# Under these, or in a call of one of these names, a thread that does not move waits for the GPU.
+_READING = (*_COMMUNICATING, communicators.C10D, "torch._tensor", "torch.cuda", "torch.accelerator")
+_READS = {"item", "tolist", "numpy", "cpu", "cuda", "to", "copy_", "nonzero", "synchronize"}
+_READS |= {"float", "int", "bool", "tensor", "as_tensor", "equal", "allclose"}
+_CALLEES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME"}
+
+
+class Probe:
+    """Tells whether the main thread has run any Python.
+
+    Its stack cannot: a loop is nearly always found at the one line where it gives up the GIL. So
+    we leave it a pending call, which Python makes before its next bytecodes. The call is libc's,
+    so it cannot raise or be traced, and unlike a signal it interrupts no system call.
+    """
+
+    def __init__(self) -> None:
+        import ctypes
+
+        self._libc = libc = ctypes.PyDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        self._semaphore = ctypes.c_void_p(libc.malloc(64))  # never freed, as the call may be late
+        libc.sem_init(self._semaphore, 0, 0)
+        self._add = ctypes.pythonapi["Py_AddPendingCall"]
+        self._is_set = False
+
+    def has_run(self) -> bool:
+        """Since the last time that this was true."""
+        if self._is_set and self._libc.sem_trywait(self._semaphore) != 0:
+            return False
+        self._is_set = self._add(self._libc.sem_post, self._semaphore) == 0
+        return True
+
+
+class Block(NamedTuple):
+    """What a main thread that does not move is waiting for."""
+
+    calls: tuple[ledger.Call, ...] = ()  # that have not returned
+    work: Any = None
+    gpu: Literal["stream", "device"] | None = None
+    native: bool = False  # perhaps Gloo collectives that native code has made
+    world: int = 0  # so many ranks, to make the first group
+
+
+def main_frame(rank: CurrentRank) -> FrameType | None:
+    return sys._current_frames().get(rank.main_thread)
+
+
+def polls(rank: CurrentRank) -> bool:
+    """Whether it waits in a loop of ours, where Python runs but the script does not."""
+    return rank.draining or (not communicators.is_live(None) and bool(_world(main_frame(rank))))
+
+
+def block_of(rank: CurrentRank) -> Block | None:
+    top = main_frame(rank)
+    if top is None or rank.debugging:
+        return None
+    if rank.draining:
+        return Block(gpu="device")
+    if not communicators.is_live(None):
+        return Block(world=world) if (world := _world(top)) else None
+    if calls := operations.calls_in(top):
+        return Block(calls=tuple(calls))
+    if (work := operations.work_awaited_in(top)) is not None:
+        return Block(work=work)
+    module, callee = module_of(top), _callee(top.f_code, top.f_lasti)
+    if module.startswith(_READING) or callee is None or callee in _READS:
+        gpu: Literal["stream", "device"] = "device" if _syncs_device(top) else "stream"
+        has_nccl = any(book.is_nccl for book in ledger.books())
+        block = Block(gpu=gpu if has_nccl else None, native=module.startswith(_COMMUNICATING))
+        return block if block.gpu or block.native else None
+    return None
+
+
+def _syncs_device(top: FrameType) -> bool:
+    is_torchs = module_of(top) in ("torch.cuda", "torch.accelerator")
+    return is_torchs and top.f_code.co_name == "synchronize"
+
+
+def _world(top: FrameType | None) -> int:
+    for frame in outwards(top):
+        if frame.f_code.co_name == INIT and module_of(frame) == communicators.C10D:
+            given = frame.f_locals.get("world_size", -1)
+            return int(given if given > 0 else os.environ.get("WORLD_SIZE", 0))
+    return 0
+
+
+@lru_cache(maxsize=16)
+def _callee(code: CodeType, offset: int) -> str | None:
+    """The name of what is being called. None for an operator, such as the test of a tensor."""
+    import dis
+
+    *before, last = (each for each in dis.get_instructions(code) if each.offset <= offset)
+    if "CALL" not in last.opname:
+        return None
+
+    def start(instruction: Any) -> object:
+        """A call and its callee start at one place. Python 3.10 does not say where."""
+        place = getattr(instruction, "positions", None)
+        return place and (place.lineno, place.col_offset)
+
+    names = (each for each in reversed(before) if each.opname in _CALLEES)
+    return next((str(each.argval) for each in names if start(each) == start(last)), "")

@@ -1,0 +1,200 @@
+"""Passes the calls of ProcessGroup's operations, and of Work.wait, by the ledger.
+
+The methods are wrapped and not torch.distributed's functions, which Dynamo and P2POp know by
+identity. No wrapper catches an error of torch's: a signal's handler would run in that clause, and
+Ctrl-C would no longer replace the error of a peer that it has ended.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from types import CodeType, FrameType
+from typing import Any
+
+from ..._protocol.sightings import BARRIER, RECV, SEND
+from .. import ledger
+
+Method = Callable[..., Any]
+# By the name that we show: each method, and which argument has the size that all ranks must give.
+_COLLECTIVES: dict[str, dict[str, int | None]] = {
+    "all_reduce": {"allreduce": 0, "allreduce_coalesced": None},
+    "broadcast": {"broadcast": 0},
+    "reduce": {"reduce": 0},
+    "gather": dict.fromkeys(["gather", "gather_single", "gather_into_tensor"]),
+    "scatter": {"scatter": None},
+    "all_gather": {
+        "allgather": 0,
+        "all_gather_single": 1,
+        "_allgather_base": 1,
+        "allgather_coalesced": None,
+        "all_gather_single_coalesced": None,
+        "allgather_into_tensor_coalesced": None,
+    },
+    "reduce_scatter": {
+        "reduce_scatter": 1,
+        "reduce_scatter_single": 0,
+        "_reduce_scatter_base": 0,
+        "reduce_scatter_single_coalesced": None,
+        "reduce_scatter_tensor_coalesced": None,
+    },
+    "all_to_all": dict.fromkeys(["alltoall", "alltoall_base", "all_to_all_single"]),
+    BARRIER: {"barrier": None},
+}
+ROOTED = ("broadcast", "reduce", "gather", "scatter")
+
+_codes: set[CodeType] = set()
+
+
+def install(c10d: Any) -> None:
+    makers: dict[str, Callable[[Method], Method]] = {
+        "send": partial(_message, SEND),
+        "recv": partial(_message, RECV),
+        "recv_anysource": _from_any,
+        "monitored_barrier": _monitored,
+        "_start_coalescing": _batch_start,
+        "_end_coalescing": _batch_end,
+    }
+    for name, methods in _COLLECTIVES.items():
+        makers |= {method: partial(_collective, name, at) for method, at in methods.items()}
+    if not _codes:
+        _wrap(c10d.ProcessGroup, makers)
+        _wrap(c10d.Work, {"wait": _wait})
+        _hide_from_dynamo()
+
+
+def outside(top: FrameType) -> FrameType:
+    """The frame that would be on top without us."""
+    return (top.f_back or top) if top.f_code in _codes else top
+
+
+def calls_in(top: FrameType) -> list[ledger.Call]:
+    """Those that have not returned. NCCL's first use of a route blocks until the peer uses it."""
+    given = top.f_locals if top.f_code in _codes else {}
+    entries = given.get("batch") or [given.get("entry")]
+    return [ledger.Call(*entry) for entry in entries if entry]
+
+
+def work_awaited_in(top: FrameType) -> Any:
+    """Unless the wait has a timeout, after which the script goes on."""
+    given = top.f_locals if top.f_code in _codes and top.f_code.co_name == "wait" else {}
+    return None if given.get("args") or given.get("kwargs") else given.get("work")
+
+
+def _wrap(kind: Any, makers: dict[str, Callable[[Method], Method]]) -> None:
+    names = [name for name in makers if name in vars(kind)]
+
+    def spare(subclass: type) -> None:
+        """pybind11 would take our function for an override, and call it without end."""
+        for name in names:
+            if getattr(subclass, name) is vars(kind)[name]:
+                setattr(subclass, name, vars(kind)[name].__wrapped__)
+
+    for name in names:
+        original = vars(kind)[name]
+        wrapper: Any = wraps(original)(makers[name](original))
+        wrapper._torchdynamo_disable = True  # it ends a graph, as the native method does
+        _codes.add(wrapper.__code__)
+        setattr(kind, name, wrapper)
+    for subclass in kind.__subclasses__():
+        spare(subclass)
+
+    def on_subclass(subclass: Any, /, **options: Any) -> None:
+        super(kind, subclass).__init_subclass__(**options)
+        spare(subclass)
+
+    kind.__init_subclass__ = classmethod(on_subclass)
+
+
+def _hide_from_dynamo() -> None:
+    """After a graph break it would compile our frames, as it does any that it does not know."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    called = (each.__code__ for each in vars(ledger).values() if hasattr(each, "__code__"))
+    for code in (*_codes, *called):
+        if hasattr(frames, "set_code_exec_strategy"):
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+        else:
+            frames.skip_code(code)
+
+
+def _collective(name: str, sized: int | None, original: Method) -> Method:
+    is_sized, at, is_rooted = sized is not None, sized or 0, name in ROOTED
+    begin, end = ledger.begin, ledger.end
+
+    def collective(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        first = args[at] if len(args) > at else kwargs.get("opts")
+        options = args[-1] if is_rooted and args and hasattr(args[-1], "rootRank") else None
+        entry = begin(group, name, first, is_sized, options)
+        work = original(group, *args, **kwargs)
+        if entry:
+            end(entry, work)
+        return work
+
+    return collective
+
+
+def _message(name: str, original: Method) -> Method:
+    begin, end = ledger.begin, ledger.end
+
+    def message(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values()) if kwargs else args
+        entry = begin(group, name, given[0], True, given[1:]) if len(given) == 3 else None
+        work = original(group, *args, **kwargs)
+        if entry:
+            end(entry, work)
+        return work
+
+    return message
+
+
+def _from_any(original: Method) -> Method:
+    def from_any(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        entry = ledger.begin(group, RECV, args[0], False, (None, 0)) if args else None
+        work = original(group, *args, **kwargs)
+        if entry:
+            ledger.end(entry, work)
+        return work
+
+    return from_any
+
+
+def _monitored(original: Method) -> Method:
+    def monitored_barrier(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """It is made of messages, and rank 0 has more of them than the others."""
+        book = ledger.open_books(group)[0]
+        before = book.count()
+        result = original(group, *args, **kwargs)
+        book.surplus += book.count() - before
+        return result
+
+    return monitored_barrier
+
+
+def _batch_start(original: Method) -> Method:
+    def batch_start(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(group, *args, **kwargs)
+        ledger.begin_batch(group)
+        return result
+
+    return batch_start
+
+
+def _batch_end(original: Method) -> Method:
+    def batch_end(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        batch = ledger.take_batch(group)
+        work = original(group, *args, **kwargs)
+        ledger.end_batch(batch, work)
+        return work
+
+    return batch_end
+
+
+def _wait(original: Method) -> Method:
+    waited = ledger.waited
+
+    def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(work, *args, **kwargs)
+        waited(work)
+        return result
+
+    return wait

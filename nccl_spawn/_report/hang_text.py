@@ -1,0 +1,149 @@
+"""Words for who waits for whom."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from .._policy.state import Portrait
+from .._policy.verdicts import Hang, Wait
+from .._protocol import frames
+from .._protocol.sightings import BARRIER, INIT, RECV, UNKNOWN_SIZE, Handled, Operation
+from . import wording
+
+_WAITS_SHOWN = 8
+_PLACES_SHOWN = 3
+_ACTIVITIES = {"busy": "using the CPU", "idle": "not using the CPU", "stopped": "paused"}
+
+
+def summary(hang: Hang) -> str:
+    """The heart of it, in one line."""
+    if hang.handling:
+        rank, handled = hang.handling[0]
+        return f"rank {rank} is stuck while it handles {wording.printable(handled.summary, 100)}"
+    if hang.gone:
+        wait = next(wait for wait in hang.waits if not set(hang.gone).isdisjoint(wait.awaited))
+        verb = _verb(wait.ranks, *(("waits", "wait") if hang.is_deadlock else ("was", "were")))
+        left = f"{wording.ranks(hang.gone)} left early"
+        return f"{left}, while {wording.ranks(wait.ranks)} {verb} {_in(wait)}"
+    if differing := [wait for wait in hang.waits if wait.differs][:_PLACES_SHOWN]:
+        is_sized = len({wait.operation.name for wait in differing}) == 1
+        first, *others = ((wait.ranks, _in(wait, is_sized)) for wait in differing)
+        parts = (f"{wording.ranks(ranks)} {text}" for ranks, text in others)
+        return ", ".join([f"{_they_are(first[0])} {first[1]}", *parts])
+    if hang.is_deadlock:
+        return f"{wording.ranks(r for wait in hang.waits for r in wait.ranks)} wait for each other"
+    if hang.waits and hang.culprit is not None:
+        return f"{_they_are(hang.waits[0].ranks)} {_in(hang.waits[0])}, for rank {hang.culprit}"
+    return "no rank waits for another"
+
+
+def waits_in_full(hang: Hang) -> list[str]:
+    return _listed(hang, _in_full)
+
+
+def findings(hang: Hang, portraits: Sequence[Portrait]) -> list[str]:
+    by_rank = {each.standing.rank: each for each in portraits}
+    return _listed(hang, _in_full if hang.is_deadlock else lambda wait: _finding(wait, by_rank))
+
+
+def _listed(hang: Hang, describe: Callable[[Wait], str]) -> list[str]:
+    shown = sorted(hang.waits, key=lambda wait: not wait.differs)[:_WAITS_SHOWN]
+    more = sum(len(wait.ranks) for wait in hang.waits) - sum(len(wait.ranks) for wait in shown)
+    return [*dict.fromkeys(map(describe, shown)), *[f"and {more} more ranks wait"] * bool(more)]
+
+
+def stall(wait: Wait, portraits: Sequence[Portrait]) -> str:
+    by_rank = {each.standing.rank: each for each in portraits}
+    places = _places(wait.awaited, by_rank)
+    awaited = "; ".join(f"{wording.ranks(ranks)}, which {text}" for ranks, text in places)
+    who = f"{wording.ranks(wait.ranks)} {_verb(wait.ranks, 'has', 'have')}"
+    return f"{who} waited {wait.seconds:.0f} s {_in(wait)} for {awaited}"
+
+
+def tracebacks(handling: Iterable[tuple[int, Handled]]) -> list[str]:
+    alike = defaultdict(list)
+    for rank, handled in handling:
+        alike[handled.traceback].append(rank)
+    return [
+        f"{wording.ranks(ranks)} got stuck while handling this error:\n"
+        + wording.clipped(text).rstrip("\n")
+        for text, ranks in list(alike.items())[:_PLACES_SHOWN]
+    ]
+
+
+def _verb(ranks: Sequence[int], one: str, several: str) -> str:
+    return one if len(ranks) == 1 else several
+
+
+def _they_are(ranks: Sequence[int]) -> str:
+    return f"{wording.ranks(ranks)} {_verb(ranks, 'is', 'are')}"
+
+
+def _in(wait: Wait, in_detail: bool = False) -> str:
+    each = wait.operation
+    details = f" ({', '.join(_arguments(each))})" if in_detail and _arguments(each) else ""
+    place = wording.printable(each.where or wait.where)
+    return f"in {_name(each)}{details}" + f" at {place}" * bool(place)
+
+
+def _name(each: Operation) -> str:
+    if not each.is_message:
+        return each.name or "a collective of torch's own"
+    peer = "any rank" if each.peer is None else f"rank {each.peer}"
+    return f"{each.name} {'from' if each.name == RECV else 'to'} {peer}"
+
+
+def _arguments(each: Operation) -> list[str]:
+    known = {
+        f"{each.size:,} bytes": each.size != UNKNOWN_SIZE and each.name != BARRIER,
+        f"root {each.peer}": each.peer is not None and not each.is_message,
+        f"tag {each.tag}": each.tag,
+    }
+    return [text for text, is_known in known.items() if is_known]
+
+
+def _in_full(wait: Wait) -> str:
+    each = wait.operation
+    kind = "message" if each.is_message else "collective"
+    group = wording.group(each.group)
+    facts = [f"{kind} {each.number} of {group}", *_arguments(each)] if each.name != INIT else []
+    if each.where and each.where != wait.where:
+        facts.append(f"blocked at {wording.printable(wait.where)}")
+    who = f"{wording.ranks(wait.ranks)} {_verb(wait.ranks, 'has', 'have')}"
+    awaited = f" for {wording.ranks(wait.awaited)}" if wait.awaited else ""
+    details = f" ({', '.join(facts)})" if facts else ""
+    return f"{who} waited {wait.seconds:.0f} s{awaited} {_in(wait)}{details}"
+
+
+def _finding(wait: Wait, portraits: dict[int, Portrait]) -> str:
+    each, who = wait.operation, wording.ranks(wait.ranks)
+    if each.group.backend == "nccl":  # the call has returned, and the wait comes later
+        verb = _verb(wait.ranks, "has queued", "have queued")
+    else:
+        verb = _verb(wait.ranks, "waits in", "wait in")
+    what = _name(each) if each.is_message or each.name == INIT else f"collective {each.number}"
+    group = "" if each.group.name == "0" else f" of group {wording.printable(each.group.name)}"
+    fault = "entered it differently" if wait.differs else "never entered it"
+    places = _places(wait.awaited, portraits)
+    absent = "; ".join(f"{wording.ranks(ranks)} {fault} and {text}" for ranks, text in places)
+    return f"{who} {verb} {what}{group}; {absent}"
+
+
+def _places(ranks: Iterable[int], portraits: dict[int, Portrait]) -> list[tuple[list[int], str]]:
+    alike = defaultdict(list)
+    for rank in ranks:
+        alike[_whereabouts(portraits.get(rank))].append(rank)
+    kinds = list(alike.items())
+    if rest := [rank for _, ranks in kinds[_PLACES_SHOWN:] for rank in ranks]:
+        kinds[_PLACES_SHOWN:] = [("elsewhere", rest)]
+    return [(ranks, f"{_verb(ranks, 'is', 'are')} {text}") for text, ranks in kinds]
+
+
+def _whereabouts(portrait: Portrait | None) -> str:
+    if portrait is None or portrait.standing.gone:
+        return "gone"
+    place = portrait.stack and frames.where(portrait.stack.frames)
+    text = f"at {wording.printable(place)}" if place else "outside the script"
+    if portrait.silent and not portrait.stack:
+        held = "" if portrait.activity == "stopped" else ", likely with the GIL held"
+        text = f"not answering{held} (kill -URG shows where)"
+    return f"{text} and {_ACTIVITIES[portrait.activity]}" if portrait.activity else text

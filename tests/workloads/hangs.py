@@ -1,0 +1,324 @@
+"""Jobs that hang, and honest ones that only look so. Tests find lines by their comments."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import ddp
+import events
+from events import clean_up, emit, gate
+
+LONG = 6  # seconds: longer than a verdict takes
+
+
+def ones(count=1):
+    return torch.ones(count) if ddp.BACKEND == "gloo" else torch.ones(count).cuda()
+
+
+def pairs():
+    """A group for each rank and the next, all used once."""
+    world = dist.get_world_size()
+    groups = [dist.new_group([rank, (rank + 1) % world]) for rank in range(world)]
+    for group in groups:
+        if group != dist.GroupMember.NON_GROUP_MEMBER:
+            ddp.total(group)
+    return groups
+
+
+def connect(peer):
+    """NCCL's first message on a route blocks in its call, and later ones on the GPU."""
+    for _ in range(3):
+        for call in (dist.send, dist.recv)[:: 1 if events.rank < peer else -1]:
+            call(tensor := ones(), peer)
+            tensor.item()
+
+
+# Deadlocks
+
+
+def cycle_of_groups(rank):
+    with ddp.group():
+        groups, first, second = pairs(), ones(), ones()
+        emit("ready")
+        dist.all_reduce(first, group=groups[rank])  # the cycle
+        dist.all_reduce(second, group=groups[rank - 1])
+        second.item()
+
+
+def all_receive(rank):
+    with ddp.group():
+        connect(1 - rank)
+        tensor = ones()
+        emit("ready")
+        dist.recv(tensor, 1 - rank)  # both receive
+        tensor.item()
+
+
+def all_send(rank):
+    with ddp.group():
+        connect(1 - rank)
+        tensor = ones()
+        emit("ready")
+        dist.send(tensor, 1 - rank)  # both send
+        dist.recv(tensor, 1 - rank)
+        tensor.item()
+
+
+def ring_of_batches(rank):
+    with ddp.group():
+        world = dist.get_world_size()
+        batch = [dist.P2POp(dist.irecv, tensor := ones(), (rank - 1) % world)]
+        emit("ready")
+        [work.wait() for work in dist.batch_isend_irecv(batch)]  # the batch
+        tensor.item()
+
+
+def different_operations(rank):
+    with ddp.group():
+        tensor = ones(8)
+        emit("ready")
+        if rank == 0:
+            dist.all_reduce(tensor)  # one reduces
+        else:
+            dist.broadcast(tensor[:4], 0)  # one broadcasts
+        tensor.tolist()
+
+
+def different_sizes(rank):
+    with ddp.group():
+        tensor = ones(1 + rank)
+        emit("ready")
+        dist.all_reduce(tensor)  # of two sizes
+        tensor.tolist()
+
+
+def runs_out_of_batches(rank):
+    ddp.init()
+    emit("ready")
+    for _ in range(3 if rank == int(os.environ.get("JOB_WHO", 1)) else 5):
+        dist.all_reduce(tensor := ones())  # one batch too many
+        tensor.item()
+    how = os.environ.get("JOB_HOW")
+    if how == "_exit":
+        os._exit(0)
+    if how:
+        dist.destroy_process_group()
+    if how == "works on":
+        events.idle()
+
+
+def never_joins(rank):
+    if rank != int(os.environ.get("JOB_WHO", 1)):
+        emit("ready")
+        ddp.init()
+
+
+def hides_its_error(rank):
+    ddp.init()
+    tensor = ones(8)
+    try:
+        emit("ready")
+        if rank == 1:
+            raise ValueError("the loss is nan")
+        dist.all_reduce(tensor)
+        tensor.tolist()
+    finally:
+        dist.barrier()  # in its finally
+
+
+def uneven_ddp(rank):
+    with ddp.group():
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        for step in range(3 + rank):
+            loss = model(torch.ones(2)).sum()
+            if step == 2:
+                emit("ready")
+            loss.backward()  # the last backward
+        dist.barrier()  # after the epoch
+
+
+def beside_idle_threads(rank):
+    def heartbeat():
+        while not done.wait(0.2):
+            print(end="", file=sys.stderr)
+
+    done = threading.Event()
+    threading.Thread(target=heartbeat, daemon=True).start()
+    next(loader := ddp.batches()), loader
+    all_receive(rank)
+
+
+def recovers_at_its_timeout(rank):
+    ddp.init()
+    for _ in range(2):
+        group = dist.new_group(timeout=timedelta(seconds=12))
+        ddp.total()
+        with suppress(RuntimeError):
+            dist.recv(ones(), 1 - rank, group)
+
+
+def only_at_first(rank):
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        all_receive(rank)
+
+
+def with_own_handler(rank):
+    signal.signal(signal.SIGTERM, lambda signum, frame: None)
+    all_receive(rank)
+
+
+def sends_to_one_that_left(rank):
+    with ddp.group():
+        connect(1 - rank)
+        if rank == 0:
+            emit("ready")
+            events.idle()
+        signal.signal(signal.SIGTERM, lambda signum, frame: None)
+        (dist.send if os.environ["JOB_HOW"] == "send" else dist.recv)(tensor := ones(), 0)
+        emit("ready")
+        tensor.item()
+
+
+# Honest waits. Each must end by itself, with nothing said
+
+
+def evaluates():
+    if events.rank == 0:
+        until = time.monotonic() + LONG
+        while time.monotonic() < until:
+            ones().item()
+    ddp.total()
+
+
+def holds_the_gil():
+    if events.rank == 0:
+        events.ctypes.PyDLL(None).sleep(LONG)
+    ddp.total()
+
+
+def idles_as_a_stage():
+    time.sleep(LONG * (events.rank == 0))
+    (dist.recv if events.rank else dist.send)(tensor := ones(), 1 - events.rank)
+    tensor.item()
+
+
+def crosses_asynchronously():
+    first, second = [dist.new_group() for _ in range(2)][:: -1 if events.rank else 1]
+    for group in sorted((first, second), key=lambda each: each.group_name):
+        ddp.total(group)
+    tensors = ones(), ones(), ones()
+    works = [dist.all_reduce(tensors[0], group=first, async_op=True)]
+    os.environ["NCCL_SIM_COLLECTIVE_MS"] = str(1000 * LONG)
+    dist.all_reduce(tensors[1])
+    tensors[1].item()
+    os.environ["NCCL_SIM_COLLECTIVE_MS"] = "0"
+    time.sleep(LONG * (ddp.BACKEND == "gloo"))
+    works.append(dist.all_reduce(tensors[2], group=second, async_op=True))
+    for work in works:
+        work.wait()
+
+
+def leaves_it_to_a_thread():
+    def rescue():
+        time.sleep(LONG)
+        dist.send(torch.ones(1), 1, group)
+
+    group = dist.new_group(backend="gloo")
+    if events.rank == 0:
+        threading.Thread(target=rescue, daemon=True).start()
+    dist.recv(torch.ones(1), 1 - events.rank, group)
+    if events.rank == 1:
+        dist.send(torch.ones(1), 0, group)
+
+
+def leaves_it_to_a_timer():
+    group = dist.new_group(backend="gloo")
+    if events.rank == 0:
+        threading.Timer(LONG, dist.send, (torch.ones(1), 1, group)).start()
+    dist.recv(torch.ones(1), 1 - events.rank, group)
+    if events.rank == 1:
+        dist.send(torch.ones(1), 0, group)
+
+
+def waits_with_a_timeout():
+    group = dist.new_group(backend="gloo")
+    with suppress(RuntimeError):
+        dist.irecv(torch.ones(1), 1 - events.rank, group).wait(timedelta(seconds=LONG))
+
+
+HONEST = [evaluates, holds_the_gil, idles_as_a_stage, crosses_asynchronously]
+HONEST += [leaves_it_to_a_thread, leaves_it_to_a_timer, waits_with_a_timeout]
+
+
+def honest(rank):
+    with ddp.group():
+        for each in HONEST:
+            each()
+            ddp.total()
+            emit("passed", kind=each.__name__)
+
+
+def keeps_moving(rank):
+    """Each way for longer than the hang timeout, which no count alone would show."""
+    with ddp.group():
+        for _ in range(25):
+            time.sleep(0.2)
+            (dist.recv if rank else dist.send)(tensor := ones(), 1 - rank)
+            tensor.item()
+        if ddp.BACKEND != "gloo":
+            os.environ["NCCL_SIM_COLLECTIVE_MS"] = "500"
+            for _ in range(16):
+                dist.all_reduce(tensor)
+            tensor.item()
+            os.environ["NCCL_SIM_COLLECTIVE_MS"] = "0"
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                dist.all_reduce(tensor)
+            for _ in range(35):
+                time.sleep(0.2)
+                graph.replay()
+                torch.cuda.synchronize()
+
+
+class StuckData(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        emit("ready")
+        gate()  # in the worker
+        return index
+
+
+def waits_for_its_loader(rank):
+    def prefetch():
+        gate()  # in the thread
+
+    with ddp.group():
+        if rank == 1:
+            threading.Thread(target=prefetch, name="prefetch").start()
+            list(
+                DataLoader(
+                    StuckData(), num_workers=2, multiprocessing_context=os.environ["JOB_HOW"]
+                )
+            )
+        ddp.total()
+
+
+def finishes_or_waits(rank):
+    """Rank 0 is done, and rank 1 waits for rank 2."""
+    with clean_up():
+        ddp.init()
+        ddp.total(group := dist.new_group([1, 2])) if rank else dist.new_group([1, 2])
+        emit("ready")
+        if rank == 2:
+            gate()  # the slow one
+        if rank:
+            ddp.total(group)
