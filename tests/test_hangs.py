@@ -12,7 +12,7 @@ def show(job, pid=None):
     """Ask the running job for its picture."""
     before = len(job.err)
     job.signal(SIGURG, pid)
-    job.until(lambda: "the ranks are running" in job.err[before:], "the picture")
+    job.until(lambda: job.err[before:].endswith("\n"), "the picture")
     return job.err[before:]
 
 
@@ -69,6 +69,46 @@ def test_asking_for_the_picture_does_not_stop_the_job(launch, entry, target):
     job.release()
     assert job.end(STOPPING) == 0
     assert not job.events("caught")
+
+
+def test_a_deadlock_is_not_headed_as_running_and_equal_ranks_are_drawn_once(launch):
+    job = launch("cli", "hangs.different_operations", 12, ["--preload=torch"])
+    job.wait_for_output("NCCL_SPAWN_HANG_TIMEOUT")
+    picture = show(job)
+    assert picture.startswith("nccl_spawn: deadlock: rank 0 is in all_reduce"), job
+    assert "  ranks 1-11:\n" in picture
+    assert re.search(
+        r"\[\d frames of torch, ending in broadcast at distributed_c10d.py:\d+\]", picture
+    )
+    assert len(picture.splitlines()) < 24
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_an_awaited_rank_is_shown_with_its_threads_and_its_loaders_workers(launch, method):
+    job = launch("cli", "hangs.waits_for_its_loader", env={"JOB_HOW": method}).wait_for("ready")
+    job.until(lambda: "2 times its data loader's worker:" in show(job), "both workers", 30)
+    assert re.search(r"its thread 'prefetch':\n.*in prefetch\n.*# in the thread", job.err)
+    assert "# in the worker" in job.err
+    job.release()
+    assert job.end() == 0, job
+
+
+@pytest.mark.parametrize("asked", [0, 1])
+def test_the_picture_has_the_ranks_of_every_node_and_those_that_have_ended(node, asked):
+    jobs = [node(n, "static", "hangs.finishes_or_waits", nodes=3) for n in range(3)]
+    jobs[0].wait_for("returned", 1).wait_for("ready", 3)
+    whole = r"rank 1 waits in collective 1 of group 1; rank 2 never entered it and is at .*\n"
+    whole += r"  rank 0: finished.*\n  rank 1:\n(?s:.*)  rank 2:\n(?s:.*)# the slow one"
+    jobs[asked].until(lambda: re.search(whole, show(jobs[asked])), "the whole job", 30)
+    assert jobs[2].err == ""
+    jobs[0].release()
+    assert [job.end() for job in jobs] == [0, 0, 0]
+
+
+def test_a_timeout_shows_the_ranks_of_every_node(node):
+    jobs = [node(n, "static", "plain.waits", flags=["--timeout=60"] * n) for n in range(2)]
+    assert [job.end() for job in jobs] == [124, 124]
+    assert re.search(r"has passed\n  (ranks 0 and 1|rank 0):", jobs[1].err), jobs[1]
 
 
 def test_a_flood_of_requests_does_not_hold_up_a_stop(launch):

@@ -6,6 +6,7 @@ from signal import SIGKILL
 import pytest
 
 import soak
+import soak_hangs
 import soak_saves
 
 
@@ -55,3 +56,10 @@ def test_a_short_soak_of_saves():
 @pytest.mark.sim
 def test_a_short_soak_of_saves_on_simulated_nccl(sim):
     assert lost_or_wrong(range(5, 36, 6), sim) == []
+
+
+def test_a_short_soak_of_hangs(backend):
+    plans = [p for p in map(soak_hangs.draw, range(36)) if p.backend == backend["JOB_BACKEND"]][:12]
+    with ThreadPoolExecutor(2) as pool:
+        results = pool.map(lambda batch: soak_hangs.run(batch, backend), [plans[:6], plans[6:]])
+    assert [problem for batch in results for problem in batch if problem] == []

@@ -101,6 +101,7 @@ class _Replay:
     ) -> None:
         known = {rank: each for rank, each in sightings.items() if each is not None}
         self._size, self._suspects, self._gone = len(sightings), suspects, gone
+        self._is_suspect = frozenset(suspects).__contains__
         self._seated = {each.seat: rank for rank, each in known.items() if each.seat is not None}
         self._unseated = tuple(sorted(rank for rank, each in known.items() if each.seat is None))
         # With two worlds in one job, equal seats and groups would be taken for the same.
@@ -122,11 +123,20 @@ class _Replay:
     def _list_groups(self) -> dict[GroupKey, _Group]:
         counts: dict[GroupKey, dict[int, int]] = defaultdict(dict)
         for rank, each in self.ranks.items():
-            for key, count in each.counts.items():
+            named = [*(op.group for op in each.operations), *(key for key, *_ in each.native)]
+            for key, count in (dict.fromkeys(named, UNCOUNTED) | each.counts).items():
                 counts[key][rank] = count
         for key in filter(self._is_whole_job, counts):
             counts[key] |= dict.fromkeys(self._unseated, 0)
-        groups = {key: _Group(key, each, self._suspects) for key, each in counts.items()}
+        members = {
+            key: seats for each in self.ranks.values() for key, seats in each.members.items()
+        }
+        # An unknown rank's seat is taken to be its own number.
+        suspects = {key: tuple(filter(self._is_suspect, seats)) for key, seats in members.items()}
+        groups = {
+            key: _Group(key, each, suspects.get(key, self._suspects))
+            for key, each in counts.items()
+        }
         for rank, each in self.ranks.items():
             for key, after, last in each.native:
                 groups[key].native.append((rank, after, last))
@@ -136,7 +146,7 @@ class _Replay:
         if seat is None or seat in self._seated:
             return None if seat is None else self._seated[seat]
         is_unseated = self._is_whole_job(key) and seat in self.ranks
-        return seat if is_unseated or seat in self._suspects else None
+        return seat if is_unseated or self._is_suspect(seat) else None
 
     def _count_unclaimed(self) -> Counter[tuple[GroupKey, int | None]]:
         """By receiver: the messages that are left for its receives from any rank."""
@@ -154,6 +164,8 @@ class _Replay:
             if each.is_message:
                 route = (sighting.seat, each.peer)[:: 1 if each.name == SEND else -1]
             meeting = self._meetings[each.group, each.number, route]
+            if rank in meeting.parts:  # its threads have raced for one number
+                meeting = self._meetings[rank, index]
             meeting.parts[rank] = index
             meeting.unstarted.add(rank)
             yield meeting
@@ -252,7 +264,8 @@ class _Replay:
         # What it waits for may itself be queued behind an earlier one.
         indexes = (*own.behind, *range(len(meetings)))
         running = (i for i in indexes if rank not in meetings[i].unstarted)
-        index = next(i for i in running if (rank, i) not in self._ended)
+        if (index := next((i for i in running if (rank, i) not in self._ended), None)) is None:
+            return None
         each, meeting = own.operations[index], meetings[index]
         each = each._replace(peer=self._rank_at(each.group, each.peer))
         if each.name == NATIVE and meeting.absent:  # only the last of them is listed

@@ -44,6 +44,7 @@ class Sighting(NamedTuple):
     behind: tuple[int, ...] = ()  # the operations that hold up the main thread, if it is blocked
     blocked: bool = False
     where: str = ""
+    members: Mapping[GroupKey, tuple[int, ...]] = {}  # the seats of those operations' small groups
 
 
 class Handled(NamedTuple):

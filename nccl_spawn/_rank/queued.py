@@ -19,6 +19,7 @@ from .current import CurrentRank
 from .ledger import Book, Call
 
 _ENDS = 64  # of a longer queue, so many of the oldest and of the newest are listed
+_SMALL_GROUP = 64  # if every member listed a large one, a job's lists would grow as its square
 _FROM_ROOT = ("broadcast", "scatter")
 
 
@@ -43,6 +44,7 @@ def sight(rank: CurrentRank, block: Block | None, status: Mapping[GroupKey, Stat
         tuple(sorted(behind)),
         bool(block and behind),
         where,
+        queue.members,
     )
 
 
@@ -53,11 +55,14 @@ def last_words(rank: CurrentRank) -> Sighting:
     queue = _Queue(seat, {})
     lines = list(ledger.lines)[-1:]
     calls = (Call(*entry) for entries, _, _ in lines for entry in entries)
-    behind = [queue.add(call) for call in calls if call.book.key and not call.book.is_nccl]
+    behind = [
+        queue.add(call) for call in calls if queue.is_counted(call.book) and not call.book.is_nccl
+    ]
     behind += queue.add_native(is_nccl=False)
     where = frames.where(frames.stack_of(blocking.main_frame(rank)))
     sighting = Sighting(seat, queue.counts, queue.messages, where=where)
-    return sighting._replace(operations=tuple(queue.operations), behind=tuple(behind))
+    last = tuple(queue.operations)
+    return sighting._replace(operations=last, behind=tuple(behind), members=queue.members)
 
 
 class _Queue:
@@ -65,12 +70,14 @@ class _Queue:
         self._seat, self._status = seat, status
         self._books = {book: book.key for book in ledger.books() if book.key}
         self.counts = {key: _collectives(book) for book, key in self._books.items()}
+        self._named = {book: book.named for book in self._books}
         self.messages = {
             (key, name, None if peer is None else book.seats[peer]): count
             for book, key in self._books.items()
             for (name, peer), count in list(book.messages.items())
         }
         self._lines = list(ledger.lines)  # which keeps the weak references, and so their ids
+        self.members: dict[GroupKey, tuple[int, ...]] = {}
         self.native: list[tuple[GroupKey, int, int]] = []
         self.operations: list[Operation] = []
         self.streams: dict[object, list[int]] = defaultdict(list)
@@ -82,7 +89,7 @@ class _Queue:
         ended = {id(work) for entries, work, _ in lines if not entries}
         open_calls = {}
         for index, (entries, work, _) in enumerate(lines):
-            calls = (Call(*entry) for entry in entries if self._is_counted(entry[0]))
+            calls = (Call(*entry) for entry in entries if self.is_counted(entry[0]))
             is_over = work is None or id(work) in ended
             if found := [call for call in calls if not self._has_ended(call, is_over)]:
                 open_calls[index] = found
@@ -94,7 +101,7 @@ class _Queue:
             elif not entries and id(work) in self._of_work:
                 self._await(self._of_work[id(work)], stream)
 
-    def _is_counted(self, book: Book) -> bool:
+    def is_counted(self, book: Book) -> bool:
         return book in self._books and self.counts[self._books[book]] != UNCOUNTED
 
     def _has_ended(self, call: Call, was_awaited: bool) -> bool:
@@ -139,11 +146,16 @@ class _Queue:
             needs = self._least_need(call, peer)
         if call.named < call.collectives and not call.message:
             self.native.append((key, call.named, call.collectives))
+        self._name_members(book, key)
         number = call.message or call.collectives + 1
         self.operations.append(
             Operation(key, call.name, number, call.size, peer, int(tag), needs, _place(call))
         )
         return len(self.operations) - 1
+
+    def _name_members(self, book: Book, key: GroupKey) -> None:
+        if key.size <= _SMALL_GROUP:
+            self.members[key] = tuple(book.seats)
 
     def _least_need(self, call: Call, peer: int) -> Literal["all", "peer", "nobody"]:
         if call.message:
@@ -158,16 +170,18 @@ class _Queue:
         for book, key in self._books.items():
             count, status = self.counts[key], self._status.get(key)
             has_ended = status is not None and not book.transfers and status.ended >= count
-            if book.is_nccl == is_nccl and book.named < count and not has_ended:
-                self.native.append((key, book.named, count))
+            if book.is_nccl == is_nccl and self._named[book] < count and not has_ended:
+                self.native.append((key, self._named[book], count))
                 self.operations.append(Operation(key, NATIVE, count))
+                self._name_members(book, key)
         return list(range(first, len(self.operations)))
 
     def behind(self, block: Block) -> Iterable[int]:
         on_gpu = {i for i, each in enumerate(self.operations) if each.group.backend == "nccl"}
+        unreturned = [self._add_unreturned(c) for c in block.calls if self.is_counted(c.book)]
         native_nccl, native_gloo = self.add_native(is_nccl=True), self.add_native(is_nccl=False)
         if block.calls:
-            return [self._add_unreturned(c) for c in block.calls if self._is_counted(c.book)]
+            return unreturned
         if block.work is not None:
             return self._of_work.get(id(ref(block.work)), ())
         behind = native_gloo if block.native else []
@@ -183,7 +197,7 @@ class _Queue:
             self.messages[route] = max(each.number, self.messages.get(route, 0))
         else:  # the count may have risen for it or not, and it is not native code's
             self.counts[each.group] = max(each.number, self.counts[each.group])
-            self.native = [n for n in self.native if n[0] != each.group or n[2] < each.number]
+            self._named[call.book] = self.counts[each.group]
         return index
 
 

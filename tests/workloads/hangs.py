@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from contextlib import suppress
 from datetime import timedelta
 
@@ -39,6 +40,17 @@ def connect(peer):
         for call in (dist.send, dist.recv)[:: 1 if events.rank < peer else -1]:
             call(tensor := ones(), peer)
             tensor.item()
+
+
+def tell_when_blocked(line):
+    """Emit once the main thread has come to a line with this text."""
+
+    def is_there():
+        frames = traceback.extract_stack(sys._current_frames()[main])
+        return any(line in frame.line for frame in frames)
+
+    main = threading.get_ident()
+    threading.Thread(target=lambda: events.wait(is_there) and emit("blocked"), daemon=True).start()
 
 
 # Deadlocks
@@ -76,6 +88,11 @@ def ring_of_batches(rank):
     with ddp.group():
         world = dist.get_world_size()
         batch = [dist.P2POp(dist.irecv, tensor := ones(), (rank - 1) % world)]
+        for work in dist.batch_isend_irecv(
+            [*batch, dist.P2POp(dist.isend, ones(), (rank + 1) % world)]
+        ):
+            work.wait()
+        tensor.item()
         emit("ready")
         [work.wait() for work in dist.batch_isend_irecv(batch)]  # the batch
         tensor.item()
@@ -124,8 +141,8 @@ def never_joins(rank):
 def hides_its_error(rank):
     ddp.init()
     tensor = ones(8)
+    tell_when_blocked("barrier()" if rank else "all_reduce(" if ddp.BACKEND == "gloo" else "tolist")
     try:
-        emit("ready")
         if rank == 1:
             raise ValueError("the loss is nan")
         dist.all_reduce(tensor)
@@ -170,6 +187,22 @@ def only_at_first(rank):
         all_receive(rank)
 
 
+def counts_its_signals(rank):
+    """Python's own handler writes each signal to the descriptor, also while it is blocked."""
+
+    def listen():
+        while data := os.read(reader, 1):
+            emit("signal", signum=data[0])
+
+    reader, writer = os.pipe2(0)
+    os.set_blocking(writer, False)
+    for signum in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGALRM}:
+        signal.signal(signum, lambda signum, frame: None)
+    signal.set_wakeup_fd(writer)
+    threading.Thread(target=listen, daemon=True).start()
+    all_receive(rank)
+
+
 def with_own_handler(rank):
     signal.signal(signal.SIGTERM, lambda signum, frame: None)
     all_receive(rank)
@@ -179,11 +212,10 @@ def sends_to_one_that_left(rank):
     with ddp.group():
         connect(1 - rank)
         if rank == 0:
-            emit("ready")
             events.idle()
         signal.signal(signal.SIGTERM, lambda signum, frame: None)
         (dist.send if os.environ["JOB_HOW"] == "send" else dist.recv)(tensor := ones(), 0)
-        emit("ready")
+        tell_when_blocked("item()")
         tensor.item()
 
 
@@ -268,23 +300,58 @@ def honest(rank):
 
 def keeps_moving(rank):
     """Each way for longer than the hang timeout, which no count alone would show."""
+    time.sleep(8)
     with ddp.group():
-        for _ in range(25):
+        for _ in range(45):
             time.sleep(0.2)
             (dist.recv if rank else dist.send)(tensor := ones(), 1 - rank)
             tensor.item()
         if ddp.BACKEND != "gloo":
             os.environ["NCCL_SIM_COLLECTIVE_MS"] = "500"
-            for _ in range(16):
+            for _ in range(18):
                 dist.all_reduce(tensor)
             tensor.item()
             os.environ["NCCL_SIM_COLLECTIVE_MS"] = "0"
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 dist.all_reduce(tensor)
-            for _ in range(35):
+            for _ in range(45):
                 time.sleep(0.2)
                 graph.replay()
                 torch.cuda.synchronize()
+
+
+def holds_the_gil_for_good(rank):
+    with ddp.group():
+        if rank == 1:
+            events.block_in_native_code(hold_gil=True)
+        ddp.total()
+
+
+def stalls(rank):
+    """Each even rank waits for the next, which computes, holds the GIL, or is to be paused."""
+    with ddp.group():
+        group = dist.new_subgroups(2)[0]
+        emit("ready")
+        if rank == 0:
+            dist.barrier(group)
+        elif rank == 2:
+            dist.all_reduce(ones(), group=group)
+        elif rank == 4:
+            dist.recv(ones(), 5)
+        elif rank == 1:
+            time.sleep(115)
+            while not os.path.exists(os.environ["JOB_EVENTS"] + ".gate"):
+                pass
+            dist.barrier(group)
+        elif rank == 3:
+            script = (
+                f"until [ -e $JOB_EVENTS.gate ] || [ $((i+=1)) = {events.LIFE} ]; do sleep 1; done"
+            )
+            events.ctypes.PyDLL(None).system(script.encode())
+            dist.all_reduce(ones(), group=group)
+        else:
+            gate()
+            dist.send(ones(), 4)
 
 
 class StuckData(torch.utils.data.Dataset):
@@ -316,7 +383,7 @@ def finishes_or_waits(rank):
     """Rank 0 is done, and rank 1 waits for rank 2."""
     with clean_up():
         ddp.init()
-        ddp.total(group := dist.new_group([1, 2])) if rank else dist.new_group([1, 2])
+        group = dist.new_group([1, 2])
         emit("ready")
         if rank == 2:
             gate()  # the slow one
