@@ -9,8 +9,9 @@ import endings
 import fault_table
 import overhead
 import speed
+import watching
 
-PARTS = ["speed", "overhead", "endings", "faults"]
+PARTS = ["speed", "overhead", "endings", "watching", "faults"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -28,5 +29,7 @@ if "overhead" in options.parts:
     overhead.main(options.rounds)
 if "endings" in options.parts:
     endings.main(options.rounds)
+if "watching" in options.parts:
+    watching.main(options.rounds)
 if "faults" in options.parts:
     fault_table.main(options.match, peers=not options.no_peers)

@@ -33,8 +33,9 @@ def memory(entry, *flags):
         return sum(each.memory_full_info().pss for each in started.processes()) / 1e6
 
 
-def stops(entry, workload):
+def stops(entry, workload, after=""):
     with job(command(entry, workload)) as started:
+        started.wait_for_output(after)
         began = Fault(workload, ctrl_c, 0, 0).apply(started)
         started.end()
         return started.emptied_at - began
@@ -96,6 +97,13 @@ MEASURES = [
         "torchrun",
         P(stops, "torchrun", "ddp.deadlocks"),
         0.07,
+    ),
+    (
+        "Ctrl-C in a proven deadlock (s)",
+        P(stops, "cli", "ddp.deadlocks", "deadlock: "),
+        "torchrun",
+        P(stops, "torchrun", "ddp.deadlocks"),
+        0.035,
     ),
     (
         "Ctrl-C while training, command line (s)",

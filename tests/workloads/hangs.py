@@ -320,6 +320,18 @@ def keeps_moving(rank):
                 torch.cuda.synchronize()
 
 
+def short_steps(rank, seconds=0.02):
+    with ddp.group():
+        emit("ready")
+        for _ in range(int(events.LIFE / seconds)):
+            time.sleep(seconds * (rank == 0))
+            ddp.total()
+
+
+def long_steps(rank):
+    short_steps(rank, 3)
+
+
 def holds_the_gil_for_good(rank):
     with ddp.group():
         if rank == 1:
