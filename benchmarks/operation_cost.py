@@ -1,7 +1,7 @@
-"""As a rank: prints the microseconds that the ledger adds to one operation and the wait for it.
+"""As a rank: prints the microseconds that the ledger adds to an all_reduce, and to a send.
 
-A real operation's noise is a hundred times that. So the real wrappers get a real group, tensor and
-Work, but stand before a method that does nothing.
+A real operation's noise is many times that. So torch.distributed's own functions are timed on a
+real group, over methods that do nothing, with our wrappers and without.
 """
 
 import statistics
@@ -9,32 +9,29 @@ import timeit
 
 import torch.distributed as dist
 
-from nccl_spawn._rank.patches import operations
+from nccl_spawn._rank import ledger
 
 import ddp
 
 ddp.init()
-group, tensors, options = dist.group.WORLD, [ddp.one()], dist.AllreduceOptions()
-work = dist.all_reduce(tensors[0], async_op=True)
+tensor = ddp.one()
+work = dist.all_reduce(tensor, async_op=True)
 work.wait()
-
-
-def nothing(*arguments):
-    return work
-
-
-def microseconds(call, wait, *arguments):
-    def operation():
-        wait(call(group, *arguments))
-
-    return statistics.median(timeit.repeat(operation, number=10_000, repeat=21)) * 100
-
-
-wait = operations._wait(nothing)
-calls = [
-    (operations._collective("all_reduce", 0, nothing), tensors, options),
-    (operations._message("send", nothing), tensors, 1, 0),
+blocking = None if ddp.BACKEND == "nccl" else work  # what a synchronous collective returns
+plain = [lambda *_: blocking, lambda *_: work, lambda _: True]
+wrapped = [
+    ledger.noting("all_reduce", 0, plain[0]),
+    ledger.noting("send", 0, plain[1]),
+    ledger.noting_waits(plain[2]),
 ]
+
+
+def microseconds(operation, methods):
+    dist.ProcessGroup.allreduce, dist.ProcessGroup.send, dist.Work.wait = methods
+    return timeit.timeit(operation, number=2000) * 500
+
+
 if dist.get_rank() == 0:
-    for call, *arguments in calls:
-        print(microseconds(call, wait, *arguments) - microseconds(nothing, nothing, *arguments))
+    for each in (lambda: dist.all_reduce(tensor), lambda: dist.send(tensor, 1)):
+        added = (microseconds(each, wrapped) - microseconds(each, plain) for _ in range(51))
+        print(statistics.median(added))

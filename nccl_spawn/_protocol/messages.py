@@ -47,6 +47,7 @@ class Spec(NamedTuple):
     environment: dict[str, str]
     loopback_port: int | None = None  # a store on this port is for this machine only
     keep_store: bool = False  # a store's host stays until its peers are done
+    hang_timeout: float | None = None
 
 
 class RankFds(NamedTuple):
@@ -214,9 +215,12 @@ class Left(NamedTuple):
 
 @record
 class Pulse(NamedTuple):
-    """Sent when one of these changes, and every PULSE_EVERY while operations begin and end."""
+    """Sent when a wait begins, and within 20 s of its end, or before an answer.
 
-    idle: float | None = None  # seconds since the last did. None: hardly any
+    With a hang timeout it is also sent every PULSE_EVERY while operations begin and end.
+    """
+
+    idle: float | None = None  # seconds since the last did. None: under half the hang timeout
     spell: int = 0  # numbers the waits of the main thread, from 1. 0: it is not blocked
     blocked: float = 0.0  # seconds
     where: str = ""

@@ -7,6 +7,7 @@ from .._protocol.frames import is_ours, where
 from .._protocol.messages import Failure, Frame
 from .._protocol.sightings import Handled
 from .._system.pristine import time
+from . import ledger
 from .patches import operations
 
 # Older versions of torch, and Gloo in all of them, raise a plain RuntimeError.
@@ -15,7 +16,7 @@ _COMMUNICATION = (
     r"|Broken pipe|NCCL (error|communicator was aborted)|ncclRemoteError"
 )
 _COMMUNICATION_TYPES = {"DistBackendError", "DistNetworkError", "DistStoreError"}
-_WRAPPERS = operations.__file__  # under torch's launchers a traceback has no such frame
+_WRAPPERS = ledger.__file__, operations.__file__  # frames that torch's launchers do not show
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -88,7 +89,7 @@ def describe(error: BaseException) -> Failure:
     import traceback
 
     details = traceback.TracebackException.from_exception(error)
-    details.stack[:] = [each for each in details.stack if each.filename != _WRAPPERS]
+    details.stack[:] = [each for each in details.stack if each.filename not in _WRAPPERS]
     lines = [line for line in details.format_exception_only() if not line.startswith(" ")]
     summary = lines[0][:300].partition("\n")[0] if lines else type(error).__name__
     failure = Failure(now, code, summary, "".join(details.format()), is_communication(error))

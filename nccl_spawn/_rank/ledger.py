@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from .._protocol.groups import GroupKey
-from .._protocol.sightings import UNKNOWN_SIZE
+from .._protocol.sightings import RECV, SEND, UNKNOWN_SIZE
 from . import communicators, gpu_work
 
 _KEPT = 4096  # NCCL lets a rank queue about a thousand operations ahead
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 
 class Book:
@@ -31,12 +32,12 @@ class Book:
         self.seats = communicators.seats(group) if key else []  # by rank in the group
         self.has_count = key is not None and communicators.count(backend) >= 0
         self.count = backend._get_sequence_number_for_group if self.has_count else int
-        self.messages: dict[tuple[str, int | None], int] = {}  # by name and rank in the group
+        self.messages: dict[str, dict[int | None, int]] = {SEND: {}, RECV: {}}  # by peer
         self.surplus = 0  # what count() includes that is no collective
         self.named = 0  # the number of the last collective that was noted
         self.transfers = 0  # as NCCL's status numbers them: a whole batch is one
         self.batch: list[Entry] | None = None
-        self.is_replayed = False  # by a CUDA graph, which nothing counts
+        self.is_uncounted = False  # a CUDA graph replays its operations, or we have missed one
         self.counts_messages = key is not None and communicators.counts_messages(key)
 
 
@@ -46,24 +47,26 @@ class Call(NamedTuple):
     book: Book
     name: str
     size: int
-    address: Any  # a message's rank and tag, or a rooted collective's options
+    peer: int | None  # or root, by its rank in the group
+    tag: int
+    message: int  # its number on its route; 0 for a collective
     collectives: int  # the book's three numbers, before this call
     named: int
     transfers: int
-    message: int  # its number on its route
-    code: CodeType | None
+    code: CodeType | None  # of its caller, for NCCL
     offset: int
-    stream: int
 
 
-Entry = tuple[Book, str, int, Any, int, int, int, int, CodeType | None, int, int]
+Entry = tuple[Book, str, int, int | None, int, int, int, int, int, CodeType | None, int]
+Method = Callable[..., Any]
 # Entries that were handed over together and their Work; or no entries, for a wait for that Work.
 Line = tuple[tuple[Entry, ...], "ref[Any] | None", int]
 
 lines: deque[Line] = deque(maxlen=_KEPT)
 replays = 0  # of CUDA graphs
 _books: dict[int, tuple[Book, Book, "ref[Any]"]] = {}  # by the group's id: for CPU and GPU tensors
-_current_stream: Callable[[], int] = int
+_stream: Callable[[], int] | None = None  # from the first use of NCCL
+_capturing = gpu_work.capturing.data  # type: ignore[attr-defined]
 _torchs_files: set[str] = set()
 
 
@@ -75,6 +78,8 @@ def open_books(group: Any) -> tuple[Book, Book, "ref[Any]"]:
         for book in books.pop(number)[:2]:
             book.key, book.count = None, int
 
+    for module in (communicators.C10D, "torch.distributed.c10d_logger"):
+        _torchs_files.add(getattr(sys.modules.get(module), "__file__", ""))
     made = {k.backend: Book(k, backend, group) for k, backend in communicators.keys(group).items()}
     other = next(iter(made.values()), None) or Book()
     _books[number] = made.get("gloo", other), made.get("nccl", other), ref(group, close)
@@ -87,48 +92,84 @@ def books() -> list[Book]:
     return [book for book in dict.fromkeys(found) if book.key]
 
 
-def begin(group: Any, name: str, tensor: Any, is_sized: bool, address: Any) -> Entry | None:
-    """Call from the function that stands in for the group's method."""
-    try:
-        book, on_gpu, _ = _books.get(id(group)) or open_books(group)
-        while type(tensor) is list:
-            tensor = tensor[0]
-        if book is not on_gpu and _is_for_gpu(tensor):
-            book = on_gpu
-        size = tensor.nbytes if is_sized and not tensor.is_sparse else UNKNOWN_SIZE
-        message = book.messages.get((name, address[0]), 0) + 1 if type(address) is tuple else 0
-        number, named, transfers = book.count() - book.surplus, book.named, book.transfers
-        if not book.is_nccl:  # the main thread will wait right here, so its stack has the line
-            return book, name, size, address, number, named, transfers, message, None, 0, 0
-        if _current_stream is int:
-            _follow_streams(tensor)
-        if gpu_work.capturing.data:  # type: ignore[attr-defined]
-            book.is_replayed = True
-        frame = sys._getframe(2)
-        while frame.f_code.co_filename in _torchs_files:
-            frame = frame.f_back  # type: ignore[assignment]
-        code, offset, stream = frame.f_code, frame.f_lasti, _current_stream()
-        return book, name, size, address, number, named, transfers, message, code, offset, stream
-    except Exception:  # odd arguments are for torch to refuse
-        return None
+def noting(name: str, sized: int | None, original: Method) -> Method:
+    """Stands in for a group's method. `sized`: the argument whose size the ranks must agree on.
+
+    It is one function, since each call would add a tenth to its time.
+    """
+    at, is_message, is_rooted = sized or 0, name in (SEND, RECV), name in _ROOTED
+    find, note, get_frame = _books.get, lines.append, sys._getframe
+
+    def operation(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        entry: Entry | None
+        try:
+            book, on_gpu, _ = find(id(group)) or open_books(group)
+            first = args[at] if args else kwargs["opts"]
+            while type(first) is list:
+                first = first[0]
+            if book is not on_gpu and first.device.type == "cuda":
+                book = on_gpu
+            size = UNKNOWN_SIZE if sized is None else first.nbytes
+            peer, tag, message, code, offset, stream = None, 0, 0, None, 0, 0
+            if is_message:
+                routes = book.messages[name]
+                peer, tag = (None, 0) if sized is None else args[1:]
+                message = routes.get(peer, 0) + 1
+            elif is_rooted:
+                peer = getattr(args[-1], "rootRank", None)
+            if book.is_nccl:  # in Gloo the main thread waits right here, so its stack has the line
+                frame = get_frame(1)
+                while (code := frame.f_code).co_filename in _torchs_files:
+                    frame = frame.f_back  # type: ignore[assignment]
+                offset, stream = frame.f_lasti, (_stream or _follow_streams(first))()
+                if _capturing:
+                    book.is_uncounted = True
+            number = book.count() - book.surplus
+            entry = (
+                book,
+                name,
+                size,
+                peer,
+                tag,
+                message,
+                number,
+                book.named,
+                book.transfers,
+                code,
+                offset,
+            )
+        except Exception:  # odd arguments are for torch to refuse
+            entry = None
+            if is_message:
+                open_books(group)[1].is_uncounted = True
+        work = original(group, *args, **kwargs) if kwargs else original(group, *args)
+        if entry is None:
+            return work
+        if message:
+            routes[peer] = message
+            book.surplus += book.counts_messages
+            book.transfers += not book.batch
+        else:
+            book.named = number + 1
+        if book.batch is None:
+            note(((entry,), None if work is None else ref(work), stream))
+        else:
+            book.batch.append(entry)
+        return work
+
+    return operation
 
 
-def end(entry: Entry, work: Any) -> None:
-    book = entry[0]
-    if entry[7]:
-        book.messages[entry[1], entry[3][0]] = entry[7]
-        book.surplus += book.counts_messages
-        book.transfers += not book.batch
-    else:
-        book.named = entry[4] + 1
-    if book.batch is None:
-        lines.append(((entry,), None if work is None else ref(work), entry[10]))
-    else:
-        book.batch.append(entry)
+def noting_waits(original: Method) -> Method:
+    """Stands in for Work.wait. In Gloo its frame is all that is needed."""
 
+    def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(work, *args, **kwargs) if args or kwargs else original(work)
+        if _stream:
+            lines.append(((), ref(work), _stream()))
+        return result
 
-def waited(work: Any) -> None:
-    lines.append(((), ref(work), _current_stream()))
+    return wait
 
 
 def begin_batch(group: Any) -> None:
@@ -144,19 +185,13 @@ def take_batch(group: Any) -> tuple[Entry, ...]:
 
 def end_batch(entries: tuple[Entry, ...], work: Any) -> None:
     if entries:
-        lines.append((entries, None if work is None else ref(work), _current_stream()))
+        lines.append((entries, None if work is None else ref(work), (_stream or int)()))
 
 
-def _is_for_gpu(first: Any) -> bool:
-    """By a tensor, or a barrier's options."""
-    return bool(first.device.type == "cuda")
-
-
-def _follow_streams(first: Any) -> None:
-    """This reads a variable of the thread's. It does not call CUDA."""
-    global _current_stream
-    for name in (communicators.C10D, "torch.distributed.c10d_logger"):
-        _torchs_files.add(getattr(sys.modules.get(name), "__file__", ""))
-    if getattr(first, "is_cuda", False):
-        read = sys.modules["torch"]._C._cuda_getCurrentRawStream
-        _current_stream = partial(read, first.get_device())
+def _follow_streams(first: Any) -> Callable[[], int]:
+    """That reads a variable of the thread's. It does not call CUDA."""
+    global _stream
+    if not getattr(first, "is_cuda", False):  # a barrier's options
+        return int
+    _stream = partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, first.get_device())
+    return _stream

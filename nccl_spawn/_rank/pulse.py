@@ -6,13 +6,15 @@ from contextlib import suppress
 from .._protocol import frames
 from .._protocol.messages import PULSE_EVERY, Pulse, Seen, Stack
 from .._protocol.sightings import Handled
+from .._system.pristine import time
 from .._system.stopwatch import Stopwatch
 from . import blocking, communicators, computing, failures, ledger, other_threads, queued, sockets
 from .current import CurrentRank
 
+# Beats and reports fall on multiples of these, so that the supervisor wakes once for all ranks.
 _BEAT, _QUICK_BEAT = 1.0, 0.5
+_CATCH_UP = 20.0
 _BLOCKED_AFTER = 1.4
-_IDLE_AFTER = 1.9
 _THREADS_SHOWN = 32
 
 
@@ -20,67 +22,87 @@ class Monitor:
     def __init__(self, rank: CurrentRank) -> None:
         self._rank, self._clock = rank, Stopwatch()
         self._probe: blocking.Probe | None = None
-        self._marks: object = None
+        self._line: object = None
+        self._counts: object = None
         self._status: object = None
-        self._moved_at = self._ran_at = self._beat_at = self._said_at = 0.0
+        self._due = self._moved_at = self._ran_at = 0.0
         self._spell = 0  # counts the times that the main thread has been found blocked
-        self._is_blocked = False
-        self._said: tuple[bool, int] = False, 0
+        self._is_blocked = self._is_looked_at = False
+        self._said, self._said_at, self._said_move = Pulse(), 0.0, 0.0
 
     @property
     def interval(self) -> float:
-        is_still = self._ran_at < self._beat_at and not self._is_blocked
-        return _QUICK_BEAT if is_still and self._beat_at < self._ran_at + _IDLE_AFTER else _BEAT
+        """Until the next beat."""
+        return max(0.0, self._due - time.monotonic())
 
-    def beat(self, at_once: bool = False) -> None:
+    def beat(self, is_asked: bool = False) -> None:
         self._clock.lap(_BEAT)
-        now, rank = self._clock.elapsed, self._rank
-        is_due = at_once or now >= self._beat_at + self.interval - 0.05
+        now, wall, rank = self._clock.elapsed, time.monotonic(), self._rank
+        if wall < self._due and not is_asked:
+            return
         # At exit the main thread keeps that lock.
-        if is_due and communicators.C10D in sys.modules and rank.torch_lock.acquire(False):
+        if communicators.C10D in sys.modules and rank.torch_lock.acquire(False):
             try:
                 with suppress(Exception):  # whatever the script has done to torch, we go on
-                    self._beat_at = now
                     self._look(now)
-                    self._tell(now)
+                    self._tell(now, wall, is_asked)
             finally:
                 rank.torch_lock.release()
+        step = _QUICK_BEAT if 0 < now - self._ran_at < _BLOCKED_AFTER else _BEAT
+        self._due = (wall // step + 1) * step
 
     def _look(self, now: float) -> None:
         rank = self._rank
         self._probe = self._probe or blocking.Probe()
-        has_run = self._probe.has_run() and not blocking.polls(rank)
-        last = ledger.lines[-1] if ledger.lines else None
-        marks = id(last), last, ledger.replays, communicators.all_counts()
-        has_moved, self._marks = marks != self._marks, marks
-        block = None if has_run or has_moved else blocking.block_of(rank)
+        has_run, line = self._probe.has_run(), ledger.lines[-1] if ledger.lines else None
+        # A main thread that was blocked and has run has seen an operation end.
+        has_moved = line is not self._line or (
+            has_run and self._is_blocked and not blocking.polls(rank)
+        )
+        self._line, block = line, None
+        if has_moved:  # the usual case, which must be cheap
+            self._counts = None
+        else:
+            counts = ledger.replays, communicators.all_counts()
+            has_moved, self._counts = self._counts not in (None, counts), counts
+            has_run = has_run and not blocking.polls(rank)
+            is_long = now >= self._ran_at + _BLOCKED_AFTER
+            block = blocking.block_of(rank) if is_long and not (has_run or has_moved) else None
         # A thread that waits for the GPU does not see the queued operations end.
-        status = block and communicators.raw_status()
+        status = block and rank.spec.hang_timeout and communicators.raw_status()
         has_moved |= bool(status and self._status and status != self._status)
         self._status = status
         if has_moved:
             self._moved_at = now
         if has_moved or has_run:
             self._ran_at = now
-        is_blocked = block is not None and now >= self._ran_at + _BLOCKED_AFTER
+        is_blocked = block is not None and not has_moved
         self._spell += is_blocked and not self._is_blocked
         self._is_blocked = is_blocked
 
-    def _tell(self, now: float) -> None:
-        is_idle = now >= self._moved_at + _IDLE_AFTER
-        state = is_idle, self._spell * self._is_blocked
-        has_news = self._moved_at > self._said_at and now >= self._said_at + PULSE_EVERY
-        if state != self._said or has_news:
-            pulse = Pulse(now - self._moved_at if is_idle else None)
-            if self._is_blocked:
-                where = frames.where(frames.stack_of(blocking.main_frame(self._rank)))
-                pulse = pulse._replace(spell=self._spell, blocked=now - self._ran_at, where=where)
-            if self._rank.send(pulse, wait=False):
-                self._said, self._said_at = state, now
+    def _tell(self, now: float, wall: float, is_asked: bool) -> None:
+        """That a wait has ended is news only to a supervisor that has looked at it."""
+        said, limit, idle = self._said, self._rank.spec.hang_timeout, now - self._moved_at
+        pulse = Pulse(idle if limit and idle >= limit / 2 else None, self._spell * self._is_blocked)
+        is_stale = self._is_looked_at or wall // _CATCH_UP > self._said_at // _CATCH_UP
+        has_moved = bool(limit) and self._moved_at > self._said_move
+        news = (
+            pulse.spell != said.spell and (is_asked or is_stale or not said.spell),
+            (pulse.idle is None) != (said.idle is None),
+            has_moved and (is_asked or wall // PULSE_EVERY > self._said_at // PULSE_EVERY),
+        )
+        if not any(news):
+            return
+        if self._is_blocked:
+            where = frames.where(frames.stack_of(blocking.main_frame(self._rank)))
+            pulse = pulse._replace(blocked=now - self._ran_at, where=where)
+        if self._rank.send(pulse, wait=False):
+            self._is_looked_at &= pulse.spell == said.spell
+            self._said, self._said_at, self._said_move = pulse, wall, self._moved_at
 
     def seen(self) -> Seen:
-        self.beat(at_once=True)
-        rank = self._rank
+        self.beat(is_asked=True)
+        rank, self._is_looked_at = self._rank, self._is_blocked
         if self._is_blocked and rank.torch_lock.acquire(False):
             try:
                 with suppress(Exception):
@@ -113,7 +135,7 @@ class Monitor:
         rank = self._rank
         self._is_blocked &= not rank.stopping
         if not rank.stopping:
-            self.beat(at_once=True)
+            self.beat(is_asked=True)
         stack = Stack(frames.stack_of(blocking.main_frame(rank)))
         with rank.torch_lock, suppress(Exception):
             threads = list(other_threads.listed(rank.main_thread))[:_THREADS_SHOWN]

@@ -74,7 +74,8 @@ class _Queue:
         self.messages = {
             (key, name, None if peer is None else book.seats[peer]): count
             for book, key in self._books.items()
-            for (name, peer), count in list(book.messages.items())
+            for name, routes in book.messages.items()
+            for peer, count in list(routes.items())
         }
         self._lines = list(ledger.lines)  # which keeps the weak references, and so their ids
         self.members: dict[GroupKey, tuple[int, ...]] = {}
@@ -86,12 +87,11 @@ class _Queue:
 
     def read_ledger(self) -> None:
         lines = self._lines
-        ended = {id(work) for entries, work, _ in lines if not entries}
         open_calls = {}
         for index, (entries, work, _) in enumerate(lines):
             calls = (Call(*entry) for entry in entries if self.is_counted(entry[0]))
-            is_over = work is None or id(work) in ended
-            if found := [call for call in calls if not self._has_ended(call, is_over)]:
+            is_dropped = work is None or work() is None
+            if found := [call for call in calls if not self._has_ended(call, is_dropped)]:
                 open_calls[index] = found
         for index in list(open_calls)[_ENDS:-_ENDS]:
             del open_calls[index]
@@ -104,9 +104,9 @@ class _Queue:
     def is_counted(self, book: Book) -> bool:
         return book in self._books and self.counts[self._books[book]] != UNCOUNTED
 
-    def _has_ended(self, call: Call, was_awaited: bool) -> bool:
-        if not call.book.is_nccl:
-            return was_awaited
+    def _has_ended(self, call: Call, is_dropped: bool) -> bool:
+        if not call.book.is_nccl:  # or else nobody can wait for it any more
+            return is_dropped
         status = self._status.get(self._books[call.book])
         if call.message or status is None:  # messages on other routes may have overtaken it
             return False
@@ -127,7 +127,7 @@ class _Queue:
         if first.book.is_nccl:
             self.streams[stream] += indexes
             # A communicator runs one kernel at a time. Single messages may have one for each peer.
-            peer = first.address[0] if first.message and len(calls) == 1 else None
+            peer = first.peer if first.message and len(calls) == 1 else None
             self.streams[first.book, peer] += [*indexes, *(~index for index in indexes)]
         if work is None:
             self._await(indexes, stream)
@@ -139,8 +139,7 @@ class _Queue:
     def add(self, call: Call, has_returned: bool = True) -> int:
         book, key = call.book, call.book.key
         assert key is not None
-        index, tag = call.address if call.message else (getattr(call.address, "rootRank", None), 0)
-        peer = None if index is None else book.seats[index]
+        peer = None if call.peer is None else book.seats[call.peer]
         needs: Literal["all", "peer", "nobody"] = "peer" if call.message else "all"
         if book.is_nccl and peer is not None and has_returned and not self._is_open(call):
             needs = self._least_need(call, peer)
@@ -149,7 +148,7 @@ class _Queue:
         self._name_members(book, key)
         number = call.message or call.collectives + 1
         self.operations.append(
-            Operation(key, call.name, number, call.size, peer, int(tag), needs, _place(call))
+            Operation(key, call.name, number, call.size, peer, int(call.tag), needs, _place(call))
         )
         return len(self.operations) - 1
 
@@ -202,12 +201,12 @@ class _Queue:
 
 
 def _collectives(book: Book) -> int:
-    is_known = book.has_count and not book.is_replayed and book.key not in communicators.miscounted
+    is_known = book.has_count and not book.is_uncounted and book.key not in communicators.miscounted
     return book.count() - book.surplus if is_known else UNCOUNTED
 
 
 def _place(call: Call) -> str:
-    if call.code is None:
+    if (code := call.code) is None:
         return ""
-    lines = (line for start, end, line in call.code.co_lines() if start <= call.offset < end)
-    return f"{os.path.basename(call.code.co_filename)}:{next(lines, 0)}"
+    lines = (line for start, end, line in code.co_lines() if start <= call.offset < end)
+    return f"{os.path.basename(code.co_filename)}:{next(lines, 0)}"

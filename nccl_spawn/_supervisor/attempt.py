@@ -70,6 +70,7 @@ class Attempt:
         index = len(self.ranks)
         times = self._settings.shutdown_timeout, self._settings.abort_after
         spec = m.Spec(index, index, self.guardian.marker, self._owner, self._command, *times, {})
+        spec = spec._replace(hang_timeout=self._settings.hang_timeout)
         rank = RankProcess(index, self._around)
         self._opened.callback(rank.close)
         rank.launch(lambda: start(spec, rank))

@@ -13,8 +13,8 @@ from typing import Any
 
 from ..._protocol.sightings import BARRIER, RECV, SEND
 from .. import ledger
+from ..ledger import Method
 
-Method = Callable[..., Any]
 # By the name that we show: each method, and which argument has the size that all ranks must give.
 _COLLECTIVES: dict[str, dict[str, int | None]] = {
     "all_reduce": {"allreduce": 0, "allreduce_coalesced": None},
@@ -40,25 +40,24 @@ _COLLECTIVES: dict[str, dict[str, int | None]] = {
     "all_to_all": dict.fromkeys(["alltoall", "alltoall_base", "all_to_all_single"]),
     BARRIER: {"barrier": None},
 }
-ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 _codes: set[CodeType] = set()
 
 
 def install(c10d: Any) -> None:
     makers: dict[str, Callable[[Method], Method]] = {
-        "send": partial(_message, SEND),
-        "recv": partial(_message, RECV),
-        "recv_anysource": _from_any,
+        "send": partial(ledger.noting, SEND, 0),
+        "recv": partial(ledger.noting, RECV, 0),
+        "recv_anysource": partial(ledger.noting, RECV, None),
         "monitored_barrier": _monitored,
         "_start_coalescing": _batch_start,
         "_end_coalescing": _batch_end,
     }
     for name, methods in _COLLECTIVES.items():
-        makers |= {method: partial(_collective, name, at) for method, at in methods.items()}
+        makers |= {method: partial(ledger.noting, name, at) for method, at in methods.items()}
     if not _codes:
         _wrap(c10d.ProcessGroup, makers)
-        _wrap(c10d.Work, {"wait": _wait})
+        _wrap(c10d.Work, {"wait": ledger.noting_waits})
         _hide_from_dynamo()
 
 
@@ -117,47 +116,6 @@ def _hide_from_dynamo() -> None:
             frames.skip_code(code)
 
 
-def _collective(name: str, sized: int | None, original: Method) -> Method:
-    is_sized, at, is_rooted = sized is not None, sized or 0, name in ROOTED
-    begin, end = ledger.begin, ledger.end
-
-    def collective(group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        first = args[at] if len(args) > at else kwargs.get("opts")
-        options = args[-1] if is_rooted and args and hasattr(args[-1], "rootRank") else None
-        entry = begin(group, name, first, is_sized, options)
-        work = original(group, *args, **kwargs)
-        if entry:
-            end(entry, work)
-        return work
-
-    return collective
-
-
-def _message(name: str, original: Method) -> Method:
-    begin, end = ledger.begin, ledger.end
-
-    def message(group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = (*args, *kwargs.values()) if kwargs else args
-        entry = begin(group, name, given[0], True, given[1:]) if len(given) == 3 else None
-        work = original(group, *args, **kwargs)
-        if entry:
-            end(entry, work)
-        return work
-
-    return message
-
-
-def _from_any(original: Method) -> Method:
-    def from_any(group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        entry = ledger.begin(group, RECV, args[0], False, (None, 0)) if args else None
-        work = original(group, *args, **kwargs)
-        if entry:
-            ledger.end(entry, work)
-        return work
-
-    return from_any
-
-
 def _monitored(original: Method) -> Method:
     def monitored_barrier(group: Any, /, *args: Any, **kwargs: Any) -> Any:
         """It is made of messages, and rank 0 has more of them than the others."""
@@ -187,14 +145,3 @@ def _batch_end(original: Method) -> Method:
         return work
 
     return batch_end
-
-
-def _wait(original: Method) -> Method:
-    waited = ledger.waited
-
-    def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = original(work, *args, **kwargs)
-        waited(work)
-        return result
-
-    return wait
