@@ -1,4 +1,4 @@
-"""A job in which rank 1 goes wrong: `faults.py crash` or `faults.py hang`."""
+"""A job in which rank 1 goes wrong: `faults.py crash`, `hang` or `deadlock`."""
 
 import sys
 import time
@@ -12,6 +12,8 @@ try:
         if dist.get_rank() == 1 and step == 42:
             if sys.argv[1] == "crash":
                 raise ValueError("the loss is nan")
+            if sys.argv[1] == "deadlock":
+                dist.broadcast(torch.ones(1), src=0)
             time.sleep(600)
         dist.all_reduce(torch.ones(1))
 finally:

@@ -183,13 +183,16 @@ def test_watching_sends_no_signal(launch):
 
 
 def test_a_stall_gets_one_line_for_each_place(launch):
-    job = launch("cli", "hangs.stalls", 6, QUICK).wait_for("ready", 6)
+    job = launch("cli", "hangs.stalls", 8, QUICK).wait_for("ready", 8)
     job.signal(SIGSTOP, job.rank_pid(5))
-    job.until(lambda: job.err.count("\n") >= 3, "three lines", 200)
+    job.until(lambda: job.err.count("\n") >= 4, "four lines", 200)
     job.signal(SIGCONT, job.rank_pid(5))
     job.release()
     assert job.end() == 0, job
-    lines = sorted(job.err.splitlines())
+    *lines, unexplained = sorted(job.err.splitlines())
+    assert re.match(
+        r"nccl_spawn: rank 6 .* s in monitored_barrier at .*, perhaps for ", unexplained
+    )
     endings = [
         r"1, which is at hangs.py:\d+ and using the CPU",
         r"3, which is not answering, likely with the GIL held .* and not using the CPU",

@@ -335,3 +335,10 @@ def test_ctrl_c_in_asyncio_run_cancels_the_task_and_is_a_plain_stop(spawn, write
         job.end(STOPPING)
     assert told(ours) == told(theirs) == ["CancelledError"]
     assert ours.err == "nccl_spawn: stopped by SIGINT\n"
+
+
+def test_the_wrapped_operations_behave_as_torchs_own(side_by_side):
+    ours, theirs = side_by_side("cli", "hangs.uses_what_we_wrap")
+    assert (ours.end(), theirs.end()) == (0, 0), (ours, theirs)
+    assert told(ours) == told(theirs) != []
+    assert "nccl_spawn" not in ours.err

@@ -45,6 +45,13 @@ def test_a_fault_ends_well_and_the_memory_comes_back(launch, gpu, entry, fault):
         assert {each["state"] for each in job.report["gpus"]} == {"freed"}
 
 
+def test_a_deadlock_is_proven_and_freed(launch, gpu):
+    job = launch("cli", "hangs.all_receive", env={**gpu, "NCCL_SPAWN_HANG_TIMEOUT": "40"})
+    assert job.end() == 124, job
+    assert job.report["cause"]["deadlock"], job
+    assert job.ranks("finally") == [0, 1], job
+
+
 @pytest.mark.parametrize("workload", ["beside_a_step", "on_the_default_group"])
 def test_an_async_save_outlasts_an_abort_beside_it(launch, gpu, workload):
     job = launch("cli", f"saves.async_save_{workload}", env=gpu)

@@ -27,10 +27,12 @@ def general(text):
     text = re.sub(r'File "[^"]*/', 'File "', text)
     text = re.sub(r".* lost contact with a peer.*\n", "", text)  # unless our signal is first
     text = re.sub(r"nccl_spawn: waiting up to.*\n", "", text)  # on a slow machine
+    text = re.sub(r"nccl_spawn: rank \d: cut Gloo.*\n", "", text)  # in any order
+    text = re.sub(r"waited \d+ s|\[\d frames of torch.*", "", text)
     return re.sub(r"pid \d+", "pid N", text)
 
 
-@pytest.mark.parametrize("fault", ["crash", "hang"])
+@pytest.mark.parametrize("fault", ["crash", "hang", "deadlock"])
 def test_the_readmes_output_is_real(spawn, fault):
     pattern = rf"\$ nccl-spawn (.*examples/faults.py {fault})\n((?:.*\n)*?)```"
     command, shown = re.search(pattern, (ROOT / "README.md").read_text()).groups()

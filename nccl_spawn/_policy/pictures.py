@@ -204,7 +204,8 @@ def _show(state: State, taken: Inspection, now: float) -> Result:
 
 
 def _show_stalls(state: State, seen: tuple[Portrait, ...], hang: Hang) -> Result:
-    long = (w for w in hang.waits if w.blocked and w.where not in state.vigil.stalls)
+    all_waits = (*hang.waits, *portraits.unexplained(seen, hang))
+    long = (w for w in all_waits if w.blocked and w.where not in state.vigil.stalls)
     own = {state.number(i) for i, rank in enumerate(state.ranks) if rank.spell == rank.stall_spell}
     waits = tuple(wait for wait in long if wait.seconds and not own.isdisjoint(wait.ranks))
     if not waits:

@@ -1,12 +1,16 @@
 """What a picture shows of each rank of the job, on this node or another."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
+from .._protocol import frames
+from .._protocol.groups import GroupKey
 from .._protocol.messages import Seen
+from .._protocol.sightings import Operation
 from . import blame, hangs, verdicts
 from .outcome import RankEnd
 from .state import Inspection, Portrait, State
-from .verdicts import Hang, Standing
+from .verdicts import Hang, Standing, Wait
 
 _BUSY = 0.05  # of a core. A rank that only waits in Gloo takes about a fifth of that
 
@@ -56,3 +60,19 @@ def hang_in(portraits: tuple[Portrait, ...]) -> Hang:
     silent = (each.standing for each in portraits if each.silent)
     suspects = tuple(each.rank for each in silent if not each.gone)
     return verdicts.describe([each.standing for each in portraits], suspects)
+
+
+def unexplained(portraits: tuple[Portrait, ...], hang: Hang) -> list[Wait]:
+    """The long waits for which the replay has no reason."""
+    held = {rank for wait in hang.waits if wait.blocked for rank in wait.ranks}
+    alike = defaultdict(list)
+    for standing, stack, *_ in portraits:
+        if stack and stack.call and standing.rank not in held:
+            alike[stack.call, frames.where(stack.frames)].append(standing)
+    everyone, waits = {each.standing.rank for each in portraits}, []
+    for (call, where), there in alike.items():
+        ranks = tuple(each.rank for each in there)
+        operation = Operation(GroupKey("", "", 0, 0), call, 0)
+        others, seconds = tuple(sorted(everyone - set(ranks))), min(each.seconds for each in there)
+        waits.append(Wait(ranks, operation, others, False, where, seconds, True, is_guess=True))
+    return waits

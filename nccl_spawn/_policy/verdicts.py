@@ -28,6 +28,7 @@ class Wait(NamedTuple):
     where: str  # of their main threads
     seconds: float
     blocked: bool  # else it is only queued on the GPU
+    is_guess: bool = False  # in a stall: the awaited are merely those that are not there too
 
 
 class Hang(NamedTuple):

@@ -289,6 +289,7 @@ class Stack(NamedTuple):
     frames: tuple[Frame, ...]  # of the main thread, outermost first
     sighting: Sighting | None = None
     handled: Handled | None = None
+    call: str = ""  # that in which the main thread is blocked
     threads: tuple[tuple[str, tuple[Frame, ...]], ...] = ()  # the others, by name
 
 

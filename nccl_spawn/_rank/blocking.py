@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import lru_cache
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -58,6 +59,7 @@ class Block(NamedTuple):
     gpu: Literal["stream", "device"] | None = None
     native: bool = False  # perhaps Gloo collectives that native code has made
     world: int = 0  # so many ranks, to make the first group
+    # With none of these it is in torch.distributed, but we cannot tell whom it awaits.
 
 
 def main_frame(rank: CurrentRank) -> FrameType | None:
@@ -86,8 +88,20 @@ def block_of(rank: CurrentRank) -> Block | None:
         gpu: Literal["stream", "device"] = "device" if _syncs_device(top) else "stream"
         has_nccl = any(book.is_nccl for book in ledger.books())
         block = Block(gpu=gpu if has_nccl else None, native=module.startswith(_COMMUNICATING))
-        return block if block.gpu or block.native else None
-    return None
+        if block.gpu or block.native:
+            return block
+    is_wait = operations.outside(top) is not top or module == "torch.futures"
+    return Block() if is_wait or module.startswith("torch.distributed.") else None
+
+
+def call_name(rank: CurrentRank) -> str:
+    """The function of torch's that the script has called, or else what its own line calls."""
+    if (top := main_frame(rank)) is None:
+        return ""
+    top = operations.outside(top)
+    torchs = takewhile(lambda frame: module_of(frame).startswith("torch."), outwards(top))
+    names = [frame.f_code.co_name for frame in torchs if frame.f_code.co_name != "wrapper"]
+    return names[-1] if names else _callee(top.f_code, top.f_lasti) or "a read of the GPU"
 
 
 def _syncs_device(top: FrameType) -> bool:

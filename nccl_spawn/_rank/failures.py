@@ -64,7 +64,9 @@ def is_failure(error: BaseException | None) -> bool:
 def stuck_behind(error: BaseException | None) -> Handled | None:
     """The script's own error, if this is one or came while it was being handled."""
     for each in chain(error):
-        if isinstance(each, Exception) and not _is_from_backend(each):
+        if isinstance(each, Exception) and not (
+            _is_from_backend(each) or type(each) is StopIteration
+        ):
             failure = describe(each)
             return Handled(failure.summary, failure.traceback)
     return None

@@ -143,5 +143,6 @@ class Monitor:
             if communicators.C10D in sys.modules:
                 status = communicators.nccl_status() if self._is_blocked else {}
                 sighting = queued.sight(rank, blocking.block_of(rank), status)
-                stack = stack._replace(sighting=sighting, handled=self._handled())
+                call = blocking.call_name(rank) if self._is_blocked else ""
+                stack = stack._replace(sighting=sighting, handled=self._handled(), call=call)
         return stack

@@ -56,7 +56,8 @@ def stall(wait: Wait, portraits: Sequence[Portrait]) -> str:
     places = _places(wait.awaited, by_rank)
     awaited = "; ".join(f"{wording.ranks(ranks)}, which {text}" for ranks, text in places)
     who = f"{wording.ranks(wait.ranks)} {_verb(wait.ranks, 'has', 'have')}"
-    return f"{who} waited {wait.seconds:.0f} s {_in(wait)} for {awaited}"
+    whom = f"{', perhaps' * wait.is_guess} for {awaited}" if awaited else ", with no rank missing"
+    return f"{who} waited {wait.seconds:.0f} s {_in(wait)}{whom}"
 
 
 def tracebacks(handling: Iterable[tuple[int, Handled]]) -> list[str]:

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from contextlib import suppress
 from datetime import timedelta
 
@@ -187,6 +188,51 @@ def only_at_first(rank):
         all_receive(rank)
 
 
+def uses_what_we_wrap(rank):
+    """Under torch.compile, and through subclasses that pybind11 calls back."""
+
+    class Done(dist.Work):
+        pass
+
+    class Doubling(dist.ProcessGroup):
+        def allreduce(self, tensors, options=None):
+            tensors[0].mul_(2)
+            return Done()
+
+    @torch.compiler.disable
+    def begin(tensor):
+        return dist.all_reduce(tensor, async_op=True)
+
+    def step(tensor):
+        work = begin(tensor := tensor + 1)
+        work.wait()
+        torch._dynamo.graph_break()
+        dist.all_reduce(tensor, async_op=True).wait()
+        dist.barrier()
+        return tensor * 2
+
+    def backend(graph, inputs):
+        graphs.append(len(graph.graph.nodes))
+        return graph
+
+    graphs = []
+    with ddp.group():
+        results = [torch.compile(step, backend=backend)(ones()).item() for _ in range(3)]
+        dist.all_reduce(sparse := torch.ones(2).to_sparse())
+        group = Doubling(0, 1)
+        group.allreduce([doubled := ones()])
+        try:
+            group.broadcast([ones()])
+        except RuntimeError as error:
+            results.append(type(error).__name__)
+        reference = weakref.ref(tensor := ones())
+        dist.all_reduce(tensor)
+        del tensor
+        is_freed = events.wait(lambda: reference() is None, 20)
+        facts = [results, graphs, sparse.to_dense().tolist(), doubled.item(), is_freed]
+        emit("told", what=facts)
+
+
 def counts_its_signals(rank):
     """Python's own handler writes each signal to the descriptor, also while it is blocked."""
 
@@ -340,7 +386,7 @@ def holds_the_gil_for_good(rank):
 
 
 def stalls(rank):
-    """Each even rank waits for the next, which computes, holds the GIL, or is to be paused."""
+    """Each even rank waits for the next, which computes, holds the GIL, is paused or sleeps."""
     with ddp.group():
         group = dist.new_subgroups(2)[0]
         emit("ready")
@@ -350,6 +396,11 @@ def stalls(rank):
             dist.all_reduce(ones(), group=group)
         elif rank == 4:
             dist.recv(ones(), 5)
+        elif rank == 6:
+            dist.monitored_barrier(group)
+        elif rank == 7:
+            gate()
+            dist.monitored_barrier(group)
         elif rank == 1:
             time.sleep(115)
             while not os.path.exists(os.environ["JOB_EVENTS"] + ".gate"):
