@@ -9,9 +9,10 @@ import endings
 import fault_table
 import overhead
 import speed
+import visiting
 import watching
 
-PARTS = ["speed", "overhead", "endings", "watching", "faults"]
+PARTS = ["speed", "overhead", "endings", "watching", "jobs", "faults"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -31,5 +32,7 @@ if "endings" in options.parts:
     endings.main(options.rounds)
 if "watching" in options.parts:
     watching.main(options.rounds)
+if "jobs" in options.parts:
+    visiting.main(options.rounds)
 if "faults" in options.parts:
     fault_table.main(options.match, peers=not options.no_peers)

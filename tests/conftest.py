@@ -7,6 +7,7 @@ import pytest
 import hardware
 import simulation
 from harness import CLI, Job, command, free_port, meeting
+from shell import Terminal
 
 
 def pytest_addoption(parser):
@@ -62,6 +63,12 @@ def cli(spawn, write):
         return spawn([*CLI, "--nproc-per-node=2", *flags, write(text)], **options)
 
     return start
+
+
+@pytest.fixture
+def terminal(spawn):
+    yield (opened := Terminal(spawn))
+    opened.close()
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 WORKLOADS = TESTS / "workloads"
 CLI = [sys.executable, "-m", "nccl_spawn"]
+JOBS = [sys.executable, "-c", "from nccl_spawn._jobs.command import main; main()"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 SANDBOXED = "JOB_ALONE_IN_SANDBOX" in os.environ and os.getpid() == 1  # see keeper.py
 INHERITED_PATH = os.environ.get("PYTHONPATH")  # where the package is, if it is not installed

@@ -24,8 +24,8 @@ SCRIPT = """
         events.emit("began")
         events.gate()
     if __name__ == "__main__":
-        from nccl_spawn._supervisor import gpu
-        gpu.DEVICE_FOLDER = os.environ["DEVICES"]
+        from nccl_spawn._system import device_files
+        device_files.FOLDER = os.environ["DEVICES"]
         if "NO_BINDINGS" in os.environ:
             sys.modules["pynvml"] = None
         nccl_spawn.start(work, report="report.json")

@@ -17,6 +17,7 @@ CORE = ["_system", "_protocol", "_policy", "_report", "_supervisor", "_nodes"]
 ALLOWED = {
     **{folder: CORE[:index] for index, folder in enumerate(CORE)},
     **{"_api": CORE, "_cli": CORE, "_pytest": [*CORE, "_api"], "_rank": CORE[:2]},
+    "_jobs": CORE[:4],
 }
 OLD_ENTRY = PACKAGE / "_supervisor/cli.py"
 

@@ -17,6 +17,7 @@ from .._policy.state import Rules, State
 from .._protocol.messages import Spec
 from .._protocol.settings import Settings
 from .._report import json_file, last_screen
+from .._report.answers import Facts
 from .._report.console import Console
 from .._supervisor.job import Job
 from .._supervisor.loop import Loop
@@ -27,6 +28,7 @@ from .._system.pristine import time
 from .._system.process import Process, read
 from .._system.sweep import is_shm_manager
 from .._system.threads import background
+from .._system.titles import command_line
 from .._system.tree import Marker
 from . import torch_errors
 from .caller_signals import CallerSignals
@@ -70,6 +72,7 @@ class FunctionJob:
             with job.preparing():
                 job.place(Placed())
                 self._loop.open()
+                job.desk.open(Facts(command_line()))
                 job.launch(relayed)
                 self._thread = background("supervisor", self._supervise)
             join = join or self._thread is None or len(job.state.ranks) < job.state.rules.nprocs
@@ -158,6 +161,8 @@ class FunctionJob:
             self._report(outcome)
         except BaseException as error:
             self._job.error = self._job.error or error
+        with suppress(Exception):  # the caller must be woken
+            self._job.desk.close(outcome)
         with self._changed:
             self.outcome = outcome
             self._changed.notify_all()
@@ -172,7 +177,14 @@ class FunctionJob:
         # The exception will not tell of these.
         hidden = first and (first.end in ("signalled", "hung") or self._job.error)
         is_untold = outcome.cause.kind != "hang" and last_screen.stuck_errors(outcome)
-        if hidden or is_untold or outcome.desertion or outcome.cause.kind == "internal":
+        was_asked = outcome.cause.kind == "signal" and outcome.cause.text
+        if (
+            hidden
+            or is_untold
+            or was_asked
+            or outcome.desertion
+            or outcome.cause.kind == "internal"
+        ):
             last_screen.show_cause(outcome, self._console)
         self._console.flush()
 

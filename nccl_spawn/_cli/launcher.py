@@ -11,6 +11,7 @@ from .._policy.state import Rules
 from .._policy.stops import is_interrupted
 from .._protocol.messages import Spec
 from .._report import json_file, last_screen, wording
+from .._report.answers import Facts
 from .._report.console import Console, Writer
 from .._supervisor import variables
 from .._supervisor.job import Abandoned, Job
@@ -60,6 +61,7 @@ class Launcher:
         """Return the exit status."""
         job, console = self._job, self._console
         self._loop.post(Joining(True))
+        job.desk.open(Facts(tuple(self._plan.script.argv), is_command=True))
         earlier: list[dict[str, object]] = []
         with ExitStack() as lasting:
             while (finish := self._run_attempt(len(earlier), lasting)).again:
@@ -73,6 +75,7 @@ class Launcher:
         self._stdout.flush()  # so that the cause comes last
         json_file.write(path, outcome, job.milestones, console, job.state.restarts, earlier)
         self._show(outcome)
+        job.desk.close(outcome)
         for writer in {self._stdout, console}:
             writer.flush(lambda: outcome.exit_status != 0 or self._is_interrupted())
         return outcome.exit_status
@@ -121,6 +124,7 @@ class Launcher:
     def _prepare(self, lasting: ExitStack) -> None:
         plan = self._plan
         self._log_folder = logs.make_folder(plan.logs, plan.meeting.run_id, self._console)
+        self._job.desk.facts = self._job.desk.facts._replace(log_folder=self._log_folder)
         if plan.preload:
             lasting.callback(self._end_preloader)
             self._preload()

@@ -40,7 +40,7 @@ class Preloader:
         self._stamps: dict[str, Stamp] = {}
         children.adopt_orphans()
         self._channel, self._their_end = Channel.pair()
-        self._guardian = Guardian(watchdogs=False)
+        self._guardian = Guardian(watchdogs=False, label=job.desk.label)
         job.keep_guardian(self._guardian)
 
     def start(self, plan: Plan, environment: Mapping[str, str]) -> None:

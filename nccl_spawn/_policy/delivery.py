@@ -1,10 +1,11 @@
 """What a signal means, and which rank gets it when."""
 
-from signal import SIGINT
+from signal import SIGINT, SIGTERM
 
 from .._system.signals import PASSED, SHOW, STOPS
 from . import pictures, stops
 from .actions import Result, Send
+from .events import PictureAsked, Signalled, StopAsked
 from .outcome import Cause
 from .state import State
 
@@ -25,7 +26,7 @@ def _at_debugger(state: State) -> list[int]:
     return [index for index, rank in enumerate(ranks) if rank.alive and rank.debugging]
 
 
-def on_signal(state: State, signum: int, source: str, now: float) -> Result:
+def _on_signal(state: State, signum: int, source: str, now: float) -> Result:
     if signum == SHOW:
         return pictures.take(state, "asked", now)
     if signum in PASSED and not is_stop(state, signum):
@@ -43,6 +44,15 @@ def on_signal(state: State, signum: int, source: str, now: float) -> Result:
         elif source == state.interrupt[0] and now - state.interrupt[1] > SAME_SIGNAL:
             state = state._replace(impatient=True)
     return stops.begin_for(state, Cause("signal", signum=signum), now)
+
+
+def on_request(state: State, asked: Signalled | StopAsked | PictureAsked, now: float) -> Result:
+    if isinstance(asked, Signalled):
+        return _on_signal(state, asked.signum, asked.source, now)
+    if isinstance(asked, PictureAsked):
+        return pictures.take(state, asked.occasion, now)
+    state = state._replace(impatient=state.impatient or asked.at_once)
+    return stops.begin_for(state, Cause("signal", signum=SIGTERM, text=", from nccl-jobs"), now)
 
 
 def pass_signals(state: State, now: float) -> Result:

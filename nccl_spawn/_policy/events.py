@@ -7,7 +7,7 @@ from .._protocol.records import record
 from .._system.sweep import Leftover
 from .family import Relative
 from .outcome import Gpu
-from .state import CpuUse, Death, NodeView
+from .state import CpuUse, Death, NodeView, Occasion
 
 
 @record
@@ -26,6 +26,18 @@ class Frozen(NamedTuple):
 class Signalled(NamedTuple):
     signum: int
     source: str = "handler"  # one Ctrl-C can reach us twice, through a handler and the relay
+
+
+@record
+class StopAsked(NamedTuple):
+    """By `nccl-jobs`."""
+
+    at_once: bool = False
+
+
+@record
+class PictureAsked(NamedTuple):
+    occasion: Occasion
 
 
 @record
@@ -146,5 +158,6 @@ Event = (
     (Tick | Frozen | Signalled | Halt | Joining | Placed | Launched | Cleared)
     | (Said | Dumped | LoadersDumped | Sampled | Counted | Exited)
     | (Surveyed | HeirGone)
+    | (StopAsked | PictureAsked)
     | (NodeSaid | NodeLost | NodeWaits)
 )

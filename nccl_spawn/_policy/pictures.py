@@ -19,7 +19,9 @@ SAMPLE_WAIT = 1.0  # in a stall, between two readings of the ranks' CPU time
 NODES_WAIT = 1.0
 _ON_OFFER = 3.0  # our part of another node's picture. It makes all our news larger meanwhile
 # A stall may be a healthy job, which gets no signal from us.
-_GENTLE = {"stall", "stall elsewhere"}
+_STALLS = {"stall", "stall elsewhere"}
+_GENTLE = {*_STALLS, "glance"}
+_VISITS = {"visit", "glance"}
 _ELSEWHERE = {"elsewhere", "stall elsewhere"}
 
 
@@ -39,7 +41,7 @@ def take(state: State, occasion: Occasion, now: float) -> Result:
     asked = {index for index in _answering(state) if not state.ranks[index].asked}
     ranks = (r._replace(asked=True) if i in asked else r for i, r in enumerate(state.ranks))
     state = state._replace(ranks=tuple(ranks), inspection=Inspection(occasions, now, {}, number))
-    samples = map(Sample, _answering(state)) if occasion in _GENTLE else ()
+    samples = map(Sample, _answering(state)) if occasion in _STALLS else ()
     return state, (*(Tell(index, Inspect()) for index in sorted(asked)), *samples)
 
 
@@ -111,9 +113,10 @@ def _advance(state: State, now: float) -> Result:
     is_gentle, waited = running.occasions <= _GENTLE, now - running.began
     actions: list[Action] = []
     if running.stage == "asking" and is_gentle:
-        if waited >= SAMPLE_WAIT:
+        samples = not _STALLS.isdisjoint(running.occasions)
+        if waited >= (SAMPLE_WAIT if samples else ANSWER_WAIT * bool(silent)):
             running = running._replace(stage="reading", silent=frozenset(silent))
-            actions += map(Sample, _answering(state))
+            actions += map(Sample, _answering(state) if samples else ())
     elif running.stage == "asking" and (not silent or waited >= ANSWER_WAIT):
         # faulthandler needs no GIL. It is the second choice, as it can crash a busy thread.
         running = running._replace(stage="dumping", silent=frozenset(silent), began=now)
@@ -149,7 +152,20 @@ def _complete(state: State, running: Inspection, now: float) -> Result:
     is_whole = all(state.others[node].pictured >= running.number for node in nodes)
     if not is_whole and now < running.began + NODES_WAIT + SAMPLE_WAIT * state.picture.gentle:
         return state._replace(inspection=running), ()
-    return _show(state._replace(inspection=None), running, now)
+    visit = () if _VISITS.isdisjoint(running.occasions) else (_for_visitors(state, running, now),)
+    state, actions = _show(state._replace(inspection=None), running, now)
+    return state, (*actions, *visit)
+
+
+def _of_whole_job(state: State, taken: Inspection, now: float) -> tuple[Portrait, ...]:
+    seen = *portraits.own(state, taken, now), *portraits.of_others(state, taken.number)
+    return tuple(sorted(seen, key=lambda each: each.standing.rank))
+
+
+def _for_visitors(state: State, taken: Inspection, now: float) -> Show:
+    seen = _of_whole_job(state, taken, now)
+    is_proven = bool(state.vigil.deadlock) and not state.stop
+    return Show("visit", seen, portraits.hang_in(seen)._replace(is_deadlock=is_proven))
 
 
 def _occasion(state: State, taken: Inspection, now: float) -> Occasion | None:
@@ -170,10 +186,7 @@ def _occasion(state: State, taken: Inspection, now: float) -> Occasion | None:
 def _show(state: State, taken: Inspection, now: float) -> Result:
     if (occasion := _occasion(state, taken, now)) is None:
         return state, ()
-    seen = portraits.own(state, taken, now)
-    if occasion != "kill":
-        others = portraits.of_others(state, taken.number)
-        seen = tuple(sorted((*seen, *others), key=lambda each: each.standing.rank))
+    seen = (portraits.own if occasion == "kill" else _of_whole_job)(state, taken, now)
     is_current = not state.stop or occasion in ("timeout", "deadlock", "hang")
     hang, proven = portraits.hang_in(seen), state.vigil.deadlock if is_current else None
     if occasion == "stall":

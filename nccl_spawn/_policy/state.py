@@ -18,10 +18,12 @@ from .verdicts import Hang, Standing
 # Each attempt goes through the first four. It prepares until it is placed among the nodes, and
 # concludes until the other nodes have said how they ended.
 Phase = Literal["preparing", "running", "sweeping", "concluding", "over"]
-# Why the ranks' stacks are wanted. "hang" is the hang timeout, and the last two are another node's.
-Occasion = Literal[
-    "asked", "timeout", "kill", "deadlock", "hang", "stall", "elsewhere", "stall elsewhere"
-]
+# Why the ranks' stacks are wanted. "hang" is the hang timeout.
+Occasion = (
+    Literal["asked", "timeout", "kill", "deadlock", "hang", "stall"]
+    | Literal["elsewhere", "stall elsewhere"]  # for another node
+    | Literal["visit", "glance"]  # for `nccl-jobs`. The job prints nothing
+)
 
 
 class Rules(NamedTuple):
@@ -233,6 +235,7 @@ class State(NamedTuple):
     restarts: int = 0
     phase: Phase = "preparing"
 
+    placed_at: float = 0.0
     node: int = 0
     first_rank: int | None = None
     ranks: tuple[RankState, ...] = ()  # those launched so far, by local rank

@@ -54,15 +54,15 @@ def step(state: State, event: e.Event, monotonic: float) -> Result:
             return _tick(state, now)
         case e.Frozen(seconds):
             return state._replace(frozen=state.frozen + seconds), ()
-        case e.Signalled(signum, source):
-            return delivery.on_signal(state, signum, source, now)
+        case e.Signalled() | e.StopAsked() | e.PictureAsked():
+            return delivery.on_request(state, event, now)
         case e.Halt():
             return stops.on_halt(state, event, now)
         case e.Joining(active, grace_period):
             since = now if active else None
             return state._replace(joining_since=since, grace_period=grace_period), ()
         case e.Placed():
-            return _on_placed(state, event), ()
+            return _on_placed(state, event, now), ()
         case e.Launched(pid):
             return _on_launched(state, pid)
         case e.Said() | e.Exited() | e.Dumped() | e.LoadersDumped() | e.Sampled():
@@ -102,9 +102,10 @@ def _tick(state: State, now: float) -> Result:
     return state, tuple(actions)
 
 
-def _on_placed(state: State, placed: e.Placed) -> State:
+def _on_placed(state: State, placed: e.Placed, now: float) -> State:
     return state._replace(
         phase="running",
+        placed_at=now,
         first_rank=placed.first_rank,
         node=placed.node,
         others={node: NodeView() for node in range(placed.nodes) if node != placed.node},

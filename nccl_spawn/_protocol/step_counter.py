@@ -18,6 +18,12 @@ from . import abort_mark
 NO_STOP = 0
 PENDING = -1
 _WORD = 8
+_EACH = 3  # words for each rank: its count, and two for paces.py
+
+
+def spare_words(local_rank: int) -> int:
+    """Their offset in the file."""
+    return abort_mark.SIZE + _WORD * (2 + _EACH * local_rank)
 
 
 class StepCounter:
@@ -33,7 +39,7 @@ class StepCounter:
     def create(nprocs: int) -> "StepCounter":
         fd = anonymous_file()
         try:
-            os.ftruncate(fd, abort_mark.SIZE + _WORD * (1 + nprocs))
+            os.ftruncate(fd, abort_mark.SIZE + _WORD * (1 + _EACH * nprocs))
             counter = StepCounter(fd)
             counter.publish(NO_STOP)
             return counter
@@ -46,7 +52,7 @@ class StepCounter:
 
     def is_last_call(self, local_rank: int, orphaned: Callable[[], bool]) -> bool:
         """Count a call of should_stop(), and answer it. With no supervisor, the answer is yes."""
-        slot = 1 + local_rank
+        slot = 1 + _EACH * local_rank
         try:
             fcntl.lockf(self.fd, fcntl.LOCK_EX, 1, slot)
             call = self._words[slot] = self._words[slot] + 1
@@ -65,7 +71,7 @@ class StepCounter:
         except OSError:
             return None
         try:
-            return max(self._words[1:])
+            return max(self._words[1::_EACH])
         finally:
             fcntl.lockf(self.fd, fcntl.LOCK_UN)
 

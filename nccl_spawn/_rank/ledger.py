@@ -92,6 +92,11 @@ def books() -> list[Book]:
     return [book for book in dict.fromkeys(found) if book.key]
 
 
+def uncounted() -> int:
+    """The operations that are in no group's count."""
+    return replays + sum(book.transfers for _, book, _ in list(_books.values()) if book.is_nccl)
+
+
 def noting(name: str, sized: int | None, original: Method) -> Method:
     """Stands in for a group's method. `sized`: the argument whose size the ranks must agree on.
 

@@ -1,10 +1,12 @@
 """The watchdog's watch over a job that is not stopping. It says little while all is well."""
 
 import sys
+from collections import deque
 from contextlib import suppress
 
 from .._protocol import frames
 from .._protocol.messages import PULSE_EVERY, Pulse, Seen, Stack
+from .._protocol.paces import Pace
 from .._protocol.sightings import Handled
 from .._system.pristine import time
 from .._system.stopwatch import Stopwatch
@@ -16,6 +18,7 @@ _BEAT, _QUICK_BEAT = 1.0, 0.5
 _CATCH_UP = 20.0
 _BLOCKED_AFTER = 1.4
 _THREADS_SHOWN = 32
+_RATE_OVER = 10  # beats in which it has moved
 
 
 class Monitor:
@@ -29,6 +32,7 @@ class Monitor:
         self._spell = 0  # counts the times that the main thread has been found blocked
         self._is_blocked = self._is_looked_at = False
         self._said, self._said_at, self._said_move = Pulse(), 0.0, 0.0
+        self._totals: deque[tuple[float, int]] = deque(maxlen=_RATE_OVER)
 
     @property
     def interval(self) -> float:
@@ -46,6 +50,8 @@ class Monitor:
                 with suppress(Exception):  # whatever the script has done to torch, we go on
                     self._look(now)
                     self._tell(now, wall, is_asked)
+                    if self._moved_at == now and not rank.connection.detached:
+                        self._leave_pace(wall)
             finally:
                 rank.torch_lock.release()
         step = _QUICK_BEAT if 0 < now - self._ran_at < _BLOCKED_AFTER else _BEAT
@@ -99,6 +105,18 @@ class Monitor:
         if self._rank.send(pulse, wait=False):
             self._is_looked_at &= pulse.spell == said.spell
             self._said, self._said_at, self._said_move = pulse, wall, self._moved_at
+
+    def _leave_pace(self, wall: float) -> None:
+        rank, totals = self._rank, self._totals
+        total = sum(max(0, count) for count in communicators.all_counts()) + ledger.uncounted()
+        if not totals:
+            totals.append((wall - _BEAT, 0))
+        elif total < totals[-1][1]:  # a group has gone
+            totals.clear()
+        totals.append((wall, total))
+        since, before = totals[0]
+        pace = Pace(wall, (total - before) / (wall - since or 1))
+        pace.write(rank.connection.fds.step_counter, rank.spec.local_rank)
 
     def seen(self) -> Seen:
         self.beat(is_asked=True)

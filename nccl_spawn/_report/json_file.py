@@ -92,11 +92,15 @@ def _cause(outcome: Outcome) -> dict[str, object]:
         "rank": cause.rank,
         "signal": signals.name(cause.signum) if cause.signum else None,
         "text": last_screen.headline(outcome),
-        **({"deadlock": hang.is_deadlock, "waits": list(map(_wait, hang.waits))} if hang else {}),
+        **(
+            {"deadlock": hang.is_deadlock, "waits": list(map(wait_fields, hang.waits))}
+            if hang
+            else {}
+        ),
     }
 
 
-def _wait(wait: Wait) -> dict[str, object]:
+def wait_fields(wait: Wait) -> dict[str, object]:
     each = wait.operation
     return {
         "ranks": wait.ranks,

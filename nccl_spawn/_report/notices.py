@@ -17,15 +17,15 @@ def announce(action: Action, state: State, console: Console) -> None:
             for wait in {wait.where: wait for wait in hang.waits}.values():
                 console.say(hang_text.stall(wait, portraits))
         case Show(occasion, portraits, hang):  # it reads source files, whose disk may be what hangs
-            heading = _heading(action, state)
+            head = heading(action, state)
             alarm = occasion == "deadlock"
             advice = _ADVICE * (alarm and not state.rules.settings.hang_timeout)
-            console.say_later(lambda: f"{heading}\n{picture.draw(portraits, hang)}{advice}", alarm)
+            console.say_later(lambda: f"{head}\n{picture.draw(portraits, hang)}{advice}", alarm)
         case Notice():
             console.say(_waiting_for(action, state))
 
 
-def _heading(show: Show, state: State) -> str:
+def heading(show: Show, state: State) -> str:
     settings = state.rules.settings
     verdict = f"deadlock: {hang_text.summary(show.hang)}" if show.hang.is_deadlock else ""
     if show.occasion == "timeout":

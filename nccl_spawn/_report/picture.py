@@ -39,6 +39,8 @@ def _one_rank(portrait: Portrait, in_depth: bool) -> str:
         return ": finished" if end.end == "finished" else f": ended with {_short(end.summary)}"
     if portrait.standing.gone and not (stack and stacks.has_script(stack.frames)):
         return ": finished, and is ending its groups or its process"
+    if portrait.silent and not stack:
+        return ": no answer from its watchdog; it is paused, or the GIL is held"
     if not stack or not stack.frames:
         return ": no Python stack (starting, exiting, stopped or not Python)"
     note = " (no answer from its watchdog; the GIL is likely held)" * portrait.silent

@@ -9,9 +9,10 @@ from .._policy import actions as a
 from .._policy import events as e
 from .._policy.state import CpuUse, Rules
 from .._protocol import messages as m
+from .._protocol.paces import Pace
 from .._protocol.step_counter import PENDING, StepCounter
 from .._report import deaths
-from .._system.guardian import Guardian
+from .._system.guardian import Guardian, Label
 from .._system.pristine import time
 from .._system.process import Process, stat_fields
 from .._system.relay import Relay
@@ -26,7 +27,9 @@ from .survey import Surveyor
 
 
 class Attempt:
-    def __init__(self, rules: Rules, loop: Loop, relayed: Collection[int] | None) -> None:
+    def __init__(
+        self, rules: Rules, loop: Loop, relayed: Collection[int] | None, label: Label
+    ) -> None:
         """`relayed`: the terminal's signals to report. None: no relay, not even for Ctrl-Z."""
         self._settings, self._loop = rules.settings, loop
         self._owner, self._command = Process.of(os.getpid()), command_line()
@@ -39,7 +42,7 @@ class Attempt:
             tether = os.pipe()
             opened.callback(os.close, tether[0])
             tied.callback(os.close, tether[1])
-            self.guardian = Guardian(watchdogs=rules.watchdogs)
+            self.guardian = Guardian(watchdogs=rules.watchdogs, label=label)
             try:
                 if relayed is not None:
                     self._start_relay(relayed, opened)
@@ -76,6 +79,9 @@ class Attempt:
         rank.launch(lambda: start(spec, rank))
         self.ranks.append(rank)
         return e.Launched(rank.process.pid)
+
+    def paces(self) -> list[Pace]:
+        return [Pace.read(self._counter.fd, index) for index in range(len(self.ranks))]
 
     def carry_out(self, action: a.Action) -> None:
         match action:

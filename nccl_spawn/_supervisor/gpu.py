@@ -5,7 +5,6 @@ pids or give the host's, so a missing pid proves nothing, and none of its pids i
 """
 
 import os
-import re
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,12 +13,12 @@ from typing import Any, NamedTuple
 
 from .._policy.outcome import Gpu
 from .._report import wording
+from .._system import device_files
 from .._system.pristine import time
 from .._system.sweep import Leftover
 from .._system.threads import background
 from .._system.tree import Tree
 
-DEVICE_FOLDER = "/dev"
 DRIVER_WAIT = 3.0
 _SLACK = 32 << 20  # far less than any CUDA context
 _NO_FIGURE = "NVML gives no memory figure for it"
@@ -30,23 +29,6 @@ class _Reading(NamedTuple):
     minor: int
     used: int | None  # MIG and DGX Spark give no figure
     pids: frozenset[int]
-
-
-def _open_devices(pids: Iterable[int]) -> dict[int, set[int]]:
-    """The pids that have each GPU's device file open, by minor number."""
-    found: dict[int, set[int]] = {}
-    for pid in pids:
-        with suppress(OSError):
-            for fd in os.listdir(f"/proc/{pid}/fd"):
-                with suppress(OSError):
-                    target = os.readlink(f"/proc/{pid}/fd/{fd}")
-                    if match := re.fullmatch(re.escape(DEVICE_FOLDER) + r"/nvidia(\d+)", target):
-                        found.setdefault(int(match[1]), set()).add(pid)
-    return found
-
-
-def _has_driver() -> bool:
-    return any(os.path.exists(f"{DEVICE_FOLDER}/{name}") for name in ("nvidiactl", "dxg"))  # or WSL
 
 
 class GpuCheck:
@@ -64,14 +46,14 @@ class GpuCheck:
         self._verdicts: tuple[Gpu, ...] | None = None
 
     def start(self) -> None:
-        if _has_driver():
+        if device_files.has_driver():
             with suppress(RuntimeError):
                 self._thread = background("GPU check", self._run)
 
     def sample_soon(self, pids: Iterable[int] = ()) -> None:
         """The open files of `pids` are read now, since they may be gone when the thread runs."""
         if self._thread:
-            self._opened.update(_open_devices(pids))
+            self._opened.update(device_files.holders(pids))
             self._wake.set()
 
     def finish(self, survivors: Iterable[Leftover]) -> tuple[Gpu, ...]:
@@ -137,7 +119,7 @@ class GpuCheck:
 
     def _sample(self) -> None:
         pids = {process.pid for process in self._tree.members()}
-        self._opened.update(_open_devices(pids))
+        self._opened.update(device_files.holders(pids))
         for number, now in self._read().items():
             before = self._before.get(number, now).used
             may_have_grown = now.used is None or before is None or now.used > before + _SLACK
@@ -146,7 +128,7 @@ class GpuCheck:
                 self._ours.setdefault(number, set()).update(now.pids & pids)
 
     def _judge(self, survivors: set[int]) -> tuple[Gpu, ...]:
-        holders = _open_devices(survivors)
+        holders = device_files.holders(survivors)
         if self._nvml is None:
             advice = "NVML is not available; install nvidia-ml-py to check"
             return tuple(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Protocol
+from weakref import proxy
 
 from .._policy import actions as a
 from .._policy import events as e
@@ -15,6 +16,7 @@ from .._policy.outcome import Cause, Outcome
 from .._policy.state import Rules, State
 from .._policy.step import TICK, patience, step
 from .._protocol import messages as m
+from .._protocol.paces import Pace
 from .._report import faults, notices
 from .._report.console import Console
 from .._report.milestones import Milestones
@@ -24,6 +26,7 @@ from .._system.pristine import time
 from .._system.process import Process
 from .._system.stopwatch import Stopwatch
 from .attempt import Attempt
+from .desk import Desk
 from .loop import Loop, Reader
 from .rank_process import RankProcess, Started
 from .survey import departures
@@ -58,6 +61,10 @@ class Job:
         self._stopwatch, self._spares = Stopwatch(), Spares()
         self._faults = 0
         self._has_warned = False
+        self.desk = Desk(loop, proxy(self))  # a cycle would keep an error's frames alive
+
+    def paces(self) -> list[Pace]:
+        return self._attempt.paces() if self._attempt else []
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
@@ -79,7 +86,7 @@ class Job:
 
     def launch(self, relayed: Collection[int] | None) -> None:
         """Start the ranks, with a turn after each, so that a signal or a failure cuts it short."""
-        attempt = self._attempt = Attempt(self.state.rules, self._loop, relayed)
+        attempt = self._attempt = Attempt(self.state.rules, self._loop, relayed, self.desk.label)
         self.keep_guardian(attempt.guardian)
         self.turn(0)
         while self.state.launching:
@@ -173,6 +180,10 @@ class Job:
     def _carry_out(self, action: a.Action) -> None:
         if isinstance(action, a.Finish):
             self._finish = action
+            self.desk.show(None)
+        elif isinstance(action, a.Show) and action.occasion == "visit":
+            self.desk.show(action)
+            return
         if self._attempt:
             self._attempt.carry_out(action)
         self.milestones.note_action(action, self.state)

@@ -7,11 +7,12 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from .guardian_main import LONGEST_SWEEP, STARTED
 from .interpreter import bare_environment, entry_code
 from .pristine import copy, select, time
-from .process import Process
+from .process import Process, read
 from .sweep import Swept, sweep
 from .tree import Marker, Tree
 
@@ -29,20 +30,50 @@ _subprocess = copy("subprocess")
 vars(_subprocess)["os"] = copy("os")
 
 
+class Label(NamedTuple):
+    """The end of a guardian's command line. By it `nccl-jobs` knows a job that does not answer."""
+
+    job: int = 0  # its number among its launcher's. 0: this guards no job
+    grace: int = 0
+    is_command: int = 0
+    nprocs: int = 0
+    restarts: int = 0
+
+
+class Guard(NamedTuple):
+    """What the command line of a guardian's shell says."""
+
+    shell: Process
+    marker: Marker
+    launcher: Process
+    session: int
+    label: Label
+
+    @staticmethod
+    def of(pid: int) -> "Guard | None":
+        # The name first: reading the arguments of a process that is stuck in a driver can block.
+        argv = Process(pid, 0).argv() if read(pid, "comm") == b"sh\n" else []
+        marker, facts = Marker.guarded_by(argv[4:5]), argv[5:14]
+        if not (marker and marker.is_random and len(facts) == 9 and all(map(str.isdecimal, facts))):
+            return None
+        launcher, born, session, _, *label = map(int, facts)
+        return Guard(Process.of(pid), marker, Process(launcher, born), session, Label(*label))
+
+
 class Guardian:
     """A new marker, and the process that sweeps those who carry it if we die."""
 
-    def __init__(self, *, watchdogs: bool, span: int = 1) -> None:
+    def __init__(self, *, watchdogs: bool, span: int = 1, label: Label | None = None) -> None:
         self.marker = Marker.new(span)
         self.tree = Tree(self.marker, os.getsid(0))
-        self._watchdogs = watchdogs
+        self._watchdogs, self._label = watchdogs, label or Label()
         self._starts = self._failed_starts = 0
         self._start()
 
     def _start(self) -> None:
         self._starts += 1
         self._said, self._has_started = b"", False
-        facts = (*Process.of(os.getpid()), os.getsid(0), int(self._watchdogs))
+        facts = (*Process.of(os.getpid()), os.getsid(0), *map(int, (self._watchdogs, *self._label)))
         program = {"JOB_P": sys.executable or "", "JOB_C": entry_code("_system.guardian_main")}
         ours, theirs = socket.socketpair()
         with theirs:

@@ -20,7 +20,7 @@ _TRIES = 60
 def main() -> None:
     marker = Marker.guarded_by(sys.argv)
     assert marker is not None
-    pid, born, session, watchdogs = map(int, sys.argv[2:])
+    pid, born, session, watchdogs = map(int, sys.argv[2:6])
     # Nothing is ever written to us. So the socket is readable only if the supervisor has died, has
     # called exec, or leaves the sweep to us.
     lifeline = Lifeline(Process(pid, born), tether=0)

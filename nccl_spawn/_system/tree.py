@@ -48,6 +48,12 @@ class Marker(NamedTuple):
                 return Marker(*map(int, parts))
         return None
 
+    @property
+    def is_random(self) -> bool:
+        """Whether new() could have made it. Another might cover any process."""
+        is_unused = self.limit in (RLIMIT_LOCKS, resource.RLIMIT_RSS)
+        return is_unused and self.value >> 61 == 1 and self.span == 1
+
     def argument(self) -> str:
         return GUARDS + ":".join(map(str, self))
 

@@ -25,6 +25,11 @@ def waits(rank):
         gate()
 
 
+def sleeps(rank):
+    emit("ready")
+    time.sleep(LIFE)
+
+
 def start_children():
     subprocess.Popen(["sleep", str(LIFE)])
     subprocess.run(["env", "-i", "setsid", "-f", "sleep", str(LIFE)], check=True)

@@ -1,0 +1,1 @@
+"""`nccl-jobs`: finds, shows and stops running jobs from another shell."""

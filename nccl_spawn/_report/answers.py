@@ -1,0 +1,76 @@
+"""What a job tells `nccl-jobs`. docs/jobs.md describes the fields that it passes on."""
+
+import os
+import shlex
+from typing import NamedTuple
+
+from .._policy.actions import Show
+from .._policy.condition import Condition
+from .._policy.outcome import Outcome
+from .._policy.state import Portrait, State
+from .._protocol import frames, visits
+from . import json_file, last_screen, notices, picture, wording
+
+_MOST_SURVIVORS = 32
+
+
+class Facts(NamedTuple):
+    """What only the front end knows."""
+
+    command: tuple[str, ...] = ()
+    is_command: bool = False  # the launcher is our command line, and ends with the job
+    log_folder: str | None = None
+
+
+def encode(answer: dict[str, object]) -> bytes:
+    import json
+
+    return json.dumps(answer).encode() + b"\n"
+
+
+def summary(facts: Facts, state: State, now: Condition, monotonic: float) -> dict[str, object]:
+    program, *arguments = facts.command or [""]
+    return {
+        "state": now.state,
+        "idle": None if now.idle is None else round(now.idle, 1),
+        "operations_per_second": None if now.rate is None else round(now.rate, 2),
+        "age": round(monotonic - state.started, 1),
+        "nprocs": state.rules.nprocs,
+        "restarts": state.restarts,
+        "command": shlex.join([os.path.basename(program), *arguments])[: visits.LONGEST_COMMAND],
+        "log_folder": facts.log_folder and os.path.abspath(facts.log_folder),
+        "is_command": facts.is_command,
+        "first_rank": state.number(0),
+        "pids": [rank.pid if rank.alive else None for rank in state.ranks],
+    }
+
+
+def with_picture(job: dict[str, object], show: Show | None, state: State) -> dict[str, object]:
+    if show is None:
+        return job
+    return {
+        **job,
+        "picture": f"{notices.heading(show, state)}\n{picture.draw(show.portraits, show.hang)}",
+        "waits": list(map(json_file.wait_fields, show.hang.waits)),
+        "portraits": list(map(_rank, show.portraits)),
+    }
+
+
+def _rank(portrait: Portrait) -> dict[str, object]:
+    stack = portrait.stack.frames if portrait.stack else ()
+    return {
+        "rank": portrait.standing.rank,
+        "end": portrait.end and portrait.end.end,
+        "where": frames.where(stack) or None,
+        "stack": [frame._asdict() for frame in frames.without_launcher(stack)],
+    }
+
+
+def ending(outcome: Outcome) -> dict[str, object]:
+    survivors = outcome.survivors[:_MOST_SURVIVORS]
+    return {
+        "exit_status": outcome.exit_status,
+        "text": wording.clipped(last_screen.headline(outcome), 1000),
+        "survivors": [each._replace(command=each.command[:200])._asdict() for each in survivors],
+        "gpus": [each._asdict() for each in outcome.gpus],
+    }
