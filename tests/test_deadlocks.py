@@ -175,6 +175,44 @@ def test_honest_waits_get_no_verdict(launch, backend):
     assert "nccl_spawn" not in job.err
 
 
+@pytest.mark.parametrize("how", ["queued", "callback", "process", "pool", "scheduled"])
+def test_work_that_a_pool_has_yet_to_do_may_break_the_cycle(launch, how):
+    job = launch("cli", "hangs.leaves_it_to_a_pool", flags=QUICK, env={"JOB_HOW": how})
+    assert job.end() == 0, job
+    assert "nccl_spawn" not in job.err
+
+
+def test_the_thread_that_stands_in_the_way_of_a_verdict_is_shown(launch):
+    job = launch("cli", "hangs.beside_a_prefetcher", flags=[*QUICK, "--hang-timeout=8"])
+    assert job.end() == 124, job
+    assert "rank 0 waits in recv from rank 1; rank 1 has not sent it and is at" in job.err
+    assert "in prefetch" in job.err and "deadlock" not in job.err
+
+
+def test_the_headline_names_both_sides_when_ddp_is_a_bucket_ahead(launch):
+    job = launch("cli", "hangs.skips_a_backward_of_two_buckets", flags=QUICK, env=STOPS)
+    assert job.end() == 124, job
+    assert re.search(r"deadlock: rank 0 is in barrier at \S+, rank 1 in a collective", job.err)
+
+
+def test_under_run_the_verdict_has_the_closures_file(python):
+    job = python("""
+        import nccl_spawn, torch, torch.distributed as dist
+        def work(rank):
+            dist.init_process_group("gloo")
+            dist.recv(torch.ones(1), 1 - rank)
+        nccl_spawn.run(work, nprocs=2, hang_timeout=200)
+    """)
+    assert job.end() == 1
+    assert "in recv from rank 1 at script.py:5" in job.err
+
+
+def test_an_earlier_attempt_keeps_the_error_behind_its_hang(launch):
+    job = launch("cli", "hangs.hides_its_error", flags=[*QUICK, "--max-restarts=1"], env=STOPS)
+    assert job.end() == 124, job
+    assert job.report["attempts"][0]["traceback"].endswith("ValueError: the loss is nan\n")
+
+
 def test_watching_sends_no_signal(launch):
     job = launch("cli", "hangs.counts_its_signals", flags=QUICK).wait_for_output("deadlock")
     assert not job.events("signal")
@@ -209,6 +247,7 @@ def test_the_hang_timeout_stops_a_stall_and_does_not_call_it_a_deadlock(launch, 
     assert job.end() == 124, job
     assert job.err.startswith("nccl_spawn: no operation has begun or ended for 8 s\n")
     assert "deadlock" not in job.err
+    assert ("rank 1 does not answer" in job.err) == ("gil" in work)
     cause = job.report["cause"]
     assert (cause["kind"], cause["deadlock"], cause["rank"]) == ("hang", False, 1)
 

@@ -337,8 +337,9 @@ def test_ctrl_c_in_asyncio_run_cancels_the_task_and_is_a_plain_stop(spawn, write
     assert ours.err == "nccl_spawn: stopped by SIGINT\n"
 
 
-def test_the_wrapped_operations_behave_as_torchs_own(side_by_side):
-    ours, theirs = side_by_side("cli", "hangs.uses_what_we_wrap")
+@pytest.mark.parametrize("way", ["uses", "subclasses"])
+def test_the_wrapped_operations_behave_as_torchs_own(side_by_side, way):
+    ours, theirs = side_by_side("cli", f"hangs.{way}_what_we_wrap")
     assert (ours.end(), theirs.end()) == (0, 0), (ours, theirs)
     assert told(ours) == told(theirs) != []
     assert "nccl_spawn" not in ours.err

@@ -1,6 +1,7 @@
 """Starts a rank of start() or run() as a plain multiprocessing.Process."""
 
 import io
+import marshal
 import multiprocessing
 import operator
 import os
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing import reduction
+from types import CodeType
 from typing import Any, ClassVar
 
 from .._protocol.messages import Spec
@@ -106,6 +108,8 @@ def _closure_pickler(buffer: io.BytesIO) -> Any:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         dispatch_table: ClassVar[Any] = ChainMap(
+            # cloudpickle would drop the file's name, which tracebacks and verdicts need.
+            {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))},
             reduction.ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
             cloudpickle.Pickler.dispatch_table,
         )

@@ -35,12 +35,30 @@ def may_act(main_thread: int) -> bool:
 
 def _may_act(stack: list[FrameType]) -> bool:
     own = [frame for frame in stack if not frames.is_standard(frame.f_code.co_filename)]
+    # Such as an event loop or a scheduler, which has more to run than what we see of it now.
+    first = next((frame for frame in reversed(stack) if module_of(frame) != "threading"), None)
+    if first and first not in own and not module_of(first).startswith(_PASSIVE):
+        return True
+    if any(map(_has_more_to_do, stack)):
+        return True
     if own:
         return any(map(_may_reach_a_group, own))
     for frame in stack:
         if isinstance(timer := frame.f_locals.get("self"), threading.Timer):
             return not all(_is_plain(each, set()) for each in (timer.function, *timer.args))
-    return not any(module_of(frame).startswith(_PASSIVE) for frame in stack)
+    return first is None
+
+
+def _has_more_to_do(frame: FrameType) -> bool:
+    """Whether it is a pool's, with a task or a callback that is to follow the present one."""
+    match module_of(frame), frame.f_code.co_name:
+        case "concurrent.futures.thread", "_worker" if task := frame.f_locals.get("work_item"):
+            return bool(task.future._done_callbacks) or not frame.f_locals["work_queue"].empty()
+        case "concurrent.futures.process", "run":
+            return bool(frame.f_locals["self"].pending_work_items)
+        case "multiprocessing.pool", "_handle_results":
+            return bool(frame.f_locals["cache"])
+    return False
 
 
 def _may_reach_a_group(frame: FrameType) -> bool:

@@ -25,6 +25,9 @@ def summary(hang: Hang) -> str:
         left = f"{wording.ranks(hang.gone)} left early"
         return f"{left}, while {wording.ranks(wait.ranks)} {verb} {_in(wait)}"
     if differing := [wait for wait in hang.waits if wait.differs][:_PLACES_SHOWN]:
+        if len(differing) == 1:  # the other side is native code, which has queued more since
+            sides = (wait for wait in hang.waits if wait.ranks[0] in differing[0].awaited)
+            differing += list(sides)[:1]
         is_sized = len({wait.operation.name for wait in differing}) == 1
         first, *others = ((wait.ranks, _in(wait, is_sized)) for wait in differing)
         parts = (f"{wording.ranks(ranks)} {text}" for ranks, text in others)
@@ -123,10 +126,20 @@ def _finding(wait: Wait, portraits: dict[int, Portrait]) -> str:
         verb = _verb(wait.ranks, "waits in", "wait in")
     what = _name(each) if each.is_message or each.name == INIT else f"collective {each.number}"
     group = "" if each.group.name == "0" else f" of group {wording.printable(each.group.name)}"
-    fault = "entered it differently" if wait.differs else "never entered it"
     places = _places(wait.awaited, portraits)
-    absent = "; ".join(f"{wording.ranks(ranks)} {fault} and {text}" for ranks, text in places)
-    return f"{who} {verb} {what}{group}; {absent}"
+    absent = (f"{wording.ranks(r)} {_fault(wait, r, portraits)} and {text}" for r, text in places)
+    return f"{who} {verb} {what}{group}; {'; '.join(absent)}"
+
+
+def _fault(wait: Wait, ranks: list[int], portraits: dict[int, Portrait]) -> str:
+    if any(rank in portraits and portraits[rank].silent for rank in ranks):
+        return _verb(ranks, "does not answer", "do not answer")  # so we cannot tell how far it is
+    if wait.differs:
+        return "entered it differently"
+    if wait.operation.is_message:
+        deed = "sent" if wait.operation.name == RECV else "asked for"
+        return f"{_verb(ranks, 'has', 'have')} not {deed} it"
+    return "never entered it"
 
 
 def _places(ranks: Iterable[int], portraits: dict[int, Portrait]) -> list[tuple[list[int], str]]:
@@ -146,5 +159,7 @@ def _whereabouts(portrait: Portrait | None) -> str:
     text = f"at {wording.printable(place)}" if place else "outside the script"
     if portrait.silent and not portrait.stack:
         held = "" if portrait.activity == "stopped" else ", likely with the GIL held"
-        text = f"not answering{held} (kill -URG shows where)"
+        text = (
+            f"not answering{held} (kill -URG shows where)" if portrait.activity else "out of sight"
+        )
     return f"{text} and {_ACTIVITIES[portrait.activity]}" if portrait.activity else text

@@ -31,6 +31,8 @@ def check(path: str | None) -> None:
 
 def earlier_attempt(outcome: Outcome, milestones: Milestones) -> dict[str, object]:
     first = outcome.failures[0].traceback if outcome.cause.kind == "failure" else ""
+    if not first and (hang := outcome.cause.hang) and hang.handling:
+        first = hang.handling[0][1].traceback
     return {
         "cause": _cause(outcome),
         "exit_status": outcome.exit_status,

@@ -8,7 +8,10 @@ from . import hang_text, picture, wording
 from .console import Console
 
 _NAMED = 4
-_ADVICE = "\nThe job is left as it is. Ctrl-C stops it, and NCCL_SPAWN_HANG_TIMEOUT would have."
+_ADVICE = (
+    "\nThe job is left as it is. Ctrl-C stops it; "
+    "--hang-timeout or NCCL_SPAWN_HANG_TIMEOUT would have."
+)
 
 
 def announce(action: Action, state: State, console: Console) -> None:

@@ -18,6 +18,8 @@ def draw(portraits: Sequence[Portrait], hang: Hang) -> str:
     waiting = {rank for wait in hang.waits if wait.blocked for rank in wait.ranks}
     awaited = set().union(*{id(wait.awaited): wait.awaited for wait in hang.waits}.values())
     culprits = awaited - waiting
+    if not culprits and not hang.is_deadlock:  # a thread of theirs may be why that is not proven
+        culprits = awaited
     alike = defaultdict(list)
     for each in portraits:
         rank = each.standing.rank

@@ -1,14 +1,18 @@
 """Jobs that hang, and honest ones that only look so. Tests find lines by their comments."""
 
 import os
+import queue
+import sched
 import signal
 import sys
 import threading
 import time
 import traceback
 import weakref
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
+from multiprocessing.pool import ThreadPool
 
 import torch
 import torch.distributed as dist
@@ -231,6 +235,90 @@ def uses_what_we_wrap(rank):
         is_freed = events.wait(lambda: reference() is None, 20)
         facts = [results, graphs, sparse.to_dense().tolist(), doubled.item(), is_freed]
         emit("told", what=facts)
+
+
+def subclasses_what_we_wrap(rank):
+    class Plain(dist.Work):
+        pass
+
+    class Done(dist.Work):
+        def wait(self, timeout=None):
+            return "done"
+
+    class Both(Plain, Done):
+        pass
+
+    class Counting(dist.ProcessGroup):
+        def allreduce(self, *args):
+            calls.append("allreduce")
+            return super().allreduce(*args)
+
+        def barrier(self, *args):
+            calls.append("barrier")
+            return dist.ProcessGroup.barrier(self, *args)
+
+    signal.alarm(60)
+    calls, cpu, gloo = [], torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO
+    with ddp.group():
+        group = Counting(rank, 2)
+        group._register_backend(cpu, gloo, dist.group.WORLD._get_backend(cpu))
+        group._set_default_backend(gloo)
+        group.allreduce([tensor := ones()], dist.AllreduceOptions()).wait()
+        group.broadcast([tensor]).wait()
+        group.barrier(dist.BarrierOptions()).wait()
+        emit("told", what=[calls, tensor.item(), Both().wait()])
+
+
+def leaves_it_to_a_pool(rank):
+    """Each time, the barrier that breaks the cycle is yet to be handed to a thread."""
+
+    def pause():
+        time.sleep(LONG)
+
+    def meet(*_):
+        dist.barrier(side)
+
+    def queued():
+        (pool := ThreadPoolExecutor(1)).submit(pause)
+        pool.submit(meet)
+
+    def scheduled():
+        (plan := sched.scheduler()).enter(0, 0, pause)
+        plan.enter(0, 1, meet)
+        threading.Thread(target=plan.run).start()
+
+    ways = {
+        "queued": queued,
+        "scheduled": scheduled,
+        "callback": lambda: ThreadPoolExecutor(1).submit(pause).add_done_callback(meet),
+        "process": lambda: processes.submit(time.sleep, LONG).add_done_callback(meet),
+        "pool": lambda: threads.apply_async(pause, callback=meet),
+    }
+    processes, threads = ProcessPoolExecutor(1), ThreadPool(1)
+    processes.submit(int).result()
+    with ddp.group(), processes, threads:
+        side = dist.new_group()
+        (meet if rank else ways[os.environ["JOB_HOW"]])()
+        ddp.total()
+
+
+def beside_a_prefetcher(rank):
+    def prefetch():
+        for _ in range(2):
+            batches.put(ones())
+
+    batches = queue.Queue(1)
+    threading.Thread(target=prefetch, daemon=True).start()
+    all_receive(rank)
+
+
+def skips_a_backward_of_two_buckets(rank):
+    with ddp.group():
+        layers = torch.nn.Sequential(torch.nn.Linear(600, 600), torch.nn.Linear(600, 600))
+        model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
+        for _ in range(3 + rank):
+            model(torch.ones(600)).sum().backward()
+        dist.barrier()
 
 
 def counts_its_signals(rank):

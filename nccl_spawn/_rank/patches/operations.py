@@ -79,19 +79,36 @@ def work_awaited_in(top: FrameType) -> Any:
     return None if given.get("args") or given.get("kwargs") else given.get("work")
 
 
+class _Inherited:
+    """Hides our function from a subclass, where pybind11 would take it for an override.
+
+    A copy of torch's method would also hide a true override, in a base that comes later.
+    """
+
+    def __init__(self, subclass: type, name: str) -> None:
+        self._subclass, self._name = subclass, name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        later: Any = super(self._subclass, owner if instance is None else instance)
+        found = getattr(later, self._name)
+        is_ours = getattr(found, "__code__", None) in _codes
+        return found.__wrapped__.__get__(instance, owner) if is_ours else found
+
+
 def _wrap(kind: Any, makers: dict[str, Callable[[Method], Method]]) -> None:
     names = [name for name in makers if name in vars(kind)]
 
     def spare(subclass: type) -> None:
-        """pybind11 would take our function for an override, and call it without end."""
         for name in names:
             if getattr(subclass, name) is vars(kind)[name]:
-                setattr(subclass, name, vars(kind)[name].__wrapped__)
+                setattr(subclass, name, _Inherited(subclass, name))
 
     for name in names:
         original = vars(kind)[name]
         wrapper: Any = wraps(original)(makers[name](original))
         wrapper._torchdynamo_disable = True  # it ends a graph, as the native method does
+        # By its caller's name pybind11 tells a call through super() from one that it must pass on.
+        wrapper.__code__ = wrapper.__code__.replace(co_name=name)
         _codes.add(wrapper.__code__)
         setattr(kind, name, wrapper)
     for subclass in kind.__subclasses__():
