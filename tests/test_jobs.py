@@ -372,6 +372,20 @@ def test_in_a_terminal_it_fits_escapes_and_stops_a_job_after_ctrl_z(terminal, wr
     assert job.ranks("finally") == [0, 1]
 
 
+def test_the_readmes_table_is_real(spawn):
+    def general(line):
+        return re.sub(r" +", " ", re.sub(r"\d+(m\d+)?", "N", line))
+
+    heading, _, stalled = (ROOT / "README.md").read_text().split("$ nccl-jobs\n")[1].split("\n")[:3]
+    job = spawn([*CLI, *QUICK, "--nproc-per-node=3", ROOT / "examples/faults.py", "hang"])
+    listed_as(job, "stalled")
+
+    def lines():  # another test may have a job of another user, which adds a column
+        return map(general, re.findall(rf"^(?:PID|{job.pid}) .*", run().stdout, re.M))
+
+    job.until(lambda: list(lines()) == [general(heading), general(stalled)], "the README's lines")
+
+
 def test_a_pipe_gets_no_colour_and_no_control_characters(spawn, write):
     script = write("import plain; plain.waits(0)", "\x1b[2J.py")
     job = spawn([*CLI, script, "\n1 forged \x07", os.fsdecode(b"\xff")]).wait_for("ready", 1)

@@ -139,7 +139,7 @@ def computes_alone(rank):
 
 def deadlocks_beside_a_busy_thread(rank):
     def spin():
-        events.wait(lambda: sys._current_frames()[main].f_code.co_name == "recv")
+        events.wait(lambda: sys._current_frames()[main].f_code.co_name in ("recv", "wait"))
         emit("ready")
         until = time.monotonic() + events.LIFE
         while time.monotonic() < until:
