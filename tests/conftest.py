@@ -24,7 +24,7 @@ def spawn(tmp_path):
         return jobs[-1]
 
     yield start
-    for job in jobs:
+    for job in reversed(jobs):  # a later one may trace an earlier one, and so keep its zombie
         job.close()
 
 

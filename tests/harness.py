@@ -239,8 +239,8 @@ class Job:
 
     def end(self, seconds=STARTUP):
         """Wait until no process is left, and return the launcher's status."""
-        if self._is_torchs:  # STOPPING is our promise. torch's launchers add an exit of their own
-            seconds = max(seconds, STARTUP)
+        if self._is_torchs and seconds == STOPPING:  # our promise. torch's add an exit of their own
+            seconds = STARTUP
         try:
             self._keeper.wait(seconds)
         except subprocess.TimeoutExpired:

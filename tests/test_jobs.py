@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -14,7 +15,7 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 import psutil
 import pytest
 
-from harness import CLI, ENTRIES, JOBS, ROOT, STARTUP, STOPPING, command, is_alive, until
+from harness import CLI, ENTRIES, JOBS, ROOT, STARTUP, STOPPING, WORKLOADS, command, is_alive, until
 
 QUICK = ["--preload=torch"]
 DOCUMENTED = set(re.findall(r"`(\w+)`", (ROOT / "docs/jobs.md").read_text()))
@@ -154,6 +155,7 @@ def test_show_has_the_ranks_of_every_node_and_stop_ends_them_all(node):
 def test_a_node_that_waits_for_the_others_can_be_stopped(node):
     job = node(0, "static", "plain.waits")
     listed_as(job, "starting")
+    assert "no picture: it has no ranks yet" in run("show", job.pid).stdout
     assert data("stop", job.pid)["exit_status"] == job.end(STOPPING) == 143
 
 
@@ -166,6 +168,41 @@ def test_a_stop_shows_its_progress_and_kill_skips_the_grace(launch, spawn):
     assert run("stop", job.pid, "--kill").returncode == 0
     assert (job.end(STOPPING), stopper.end(STOPPING)) == (143, 0)
     assert not job.events("finally") and len(job.events("began")) == 2
+
+
+def test_kill_begins_no_clean_up_on_any_node_since_it_would_cut_a_save(node):
+    jobs = [node(number, "static", "plain.has_children") for number in range(2)]
+    jobs[0].wait_for("ready")
+    assert data("stop", jobs[1].pid, "--kill")["exit_status"] == 137
+    assert not jobs[0].matching("nccl_spawn rank")
+    assert [job.end(STOPPING) for job in jobs] == [137, 137]
+    assert not jobs[0].events("caught")
+    assert "stopped by SIGKILL, from nccl-jobs on node 1" in jobs[0].err
+    assert "left behind" not in jobs[1].err
+
+
+def test_a_node_that_does_not_answer_is_named(node):
+    jobs = [node(number, "static", "plain.waits") for number in range(2)]
+    jobs[0].wait_for("ready")
+    jobs[1].signal(SIGSTOP)
+    assert "node 1 has not answered" in shown(jobs[0])["picture"]
+    done = run("stop", jobs[0].pid)
+    assert done.returncode == 1 and "its ranks may live on" in done.stderr
+    assert "is gone" not in done.stderr
+
+
+def test_with_a_silent_launcher_a_trainer_below_a_shell_keeps_its_grace(spawn):
+    trainer = shlex.join([sys.executable, str(WORKLOADS / "main.py"), "plain.counts_signals"])
+    job = spawn([*CLI, "--no-python", "--shutdown-timeout=200", "sh", "-c", f"{trainer}; true"])
+    job.wait_for("ready", 1)
+    holds = f"import ctypes, plain; ctypes.CDLL(None).ptrace(16, {job.pid}, 0, 0); plain.waits(0)"
+    spawn([sys.executable, "-c", holds]).wait_for("ready", 1)  # as a debugger attaches
+    if "TracerPid:\t0\n" in Path(f"/proc/{job.pid}/status").read_text():
+        pytest.skip("may not trace another process")
+    stopper = spawn([*JOBS, "stop", job.pid])
+    job.until(lambda: job.events("signal"), "the trainer's signal", 100)
+    job.release()
+    assert stopper.end() == 0 and job.events("returned")
 
 
 def test_a_caller_keeps_its_other_jobs(python):

@@ -47,11 +47,12 @@ def _parser() -> argparse.ArgumentParser:
         own.set_defaults(run=run)
         as_above: Any = {"action": "store_true", "default": argparse.SUPPRESS}
         own.add_argument("--json", help="print JSON instead", **as_above)
-        if name != "gpus":
+        if run in (_show, _stop):
             which = "its launcher's pid, or its id in the list. Not needed if there is one job"
             own.add_argument("job", nargs="?", metavar="PID", help=which)
         return own
 
+    command("list", _list, "the jobs and their states; also with no command")
     show = command("show", _show, "where each rank is, and who waits for whom")
     show.add_argument("--watch", action="store_true", help="redraw it until the job ends")
     stop = command("stop", _stop, "stop a job as SIGTERM would, and wait until it is gone")
@@ -137,5 +138,8 @@ def _stop(options: argparse.Namespace) -> int:
         say(f"GPU {gpu['number']} {gpu['state']}" + f" ({gpu['detail']})" * bool(gpu["detail"]))
     for each in ending["survivors"]:
         say(f"pid {each['pid']} has outlived SIGKILL: {each['command']}")
-    say(f"the job {'has ended' if ending['survivors'] else 'is gone'}: {ending['text']}")
-    return int(bool(ending["survivors"]) or any(gpu["state"] == "held" for gpu in ending["gpus"]))
+    for doubt in ending["doubts"]:
+        say(doubt)
+    is_unsure = bool(ending["survivors"] or ending["doubts"])
+    say(f"the job {'has ended here' if is_unsure else 'is gone'}: {ending['text']}")
+    return int(is_unsure or any(gpu["state"] == "held" for gpu in ending["gpus"]))

@@ -117,7 +117,8 @@ def _figures(pid: int | None, meters: dict[int, psutil.Process]) -> Record:
 
 def _output(pid: int) -> str | None:
     with suppress(OSError):
-        return os.readlink(f"/proc/{pid}/fd/2")
+        target = os.readlink(f"/proc/{pid}/fd/2")
+        return target if target.startswith("/") else None  # and not a pipe
     return None
 
 

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 
 import psutil
@@ -13,7 +13,7 @@ from .._report import wording
 from .._system.errors import UsageError
 from .._system.guardian_main import LONGEST_SWEEP, ORPHAN_GRACE
 from .._system.process import Process
-from .._system.sweep import Members, is_worker, resume, sweep, wait_until_gone
+from .._system.sweep import KILL_WAIT, Members, is_worker, resume, sweep, wait_until_gone
 from .asking import Summary, Visit
 from .finding import Found, is_paused
 from .listing import Record
@@ -70,33 +70,53 @@ class Stopper:
 
     def _take_over(self) -> Record:
         job = self._job = (found := self._job.again()) or self._job
-        grace, is_alive = ORPHAN_GRACE, bool(found and self._launcher.stat())
+        is_alive = bool(found and self._launcher.stat())
         if is_alive and not job.guards:
             raise UsageError("its launcher does not answer, and no process is proven to be its")
-        for guard in job.guards:
-            with suppress(psutil.Error):
-                guardians = psutil.Process(guard.shell.pid).children() if guard.shell.stat() else ()
-                resume([guard.shell, *(Process.of(each.pid) for each in guardians)])
-        resume(members := self._members())
         if is_alive:
             self._say("its launcher does not answer; ending the job's processes from here")
-            grace = max((guard.label.grace for guard in job.guards), default=grace)
-            pids = {process.pid for process in members}
-            ranks = (process for process, now in members.items() if now.parent not in pids)
-            for process in [self._launcher] * self._is_command + [*ranks] * (not self._has_begun):
-                process.send(signal.SIGTERM)
-        wait_until_gone(self._members, 0 if self._at_once else grace)
-        swept = [sweep(tree, hurry=lambda: self._at_once) for tree in job.trees()]
-        if not self._await_exit():
-            self._launcher.send(signal.SIGKILL)
+            if self._is_command:
+                self._launcher.send(signal.SIGTERM)
+        if self._at_once:
+            wait_until_gone(self._members, KILL_WAIT, each_round=_kill)
+        resume([*self._guardians(), *self._members()])
+        if is_alive:
+            self._give_grace()
+        if not self._launcher.stat():  # the ranks' watchdogs now free them by themselves
+            wait_until_gone(self._members, ORPHAN_GRACE)
+        swept = [sweep(tree) for tree in job.trees()]
         if not self._launcher.stat():
-            _await_end([self._launcher, *(guard.shell for guard in job.guards)])
+            _await_end([guard.shell for guard in job.guards])
+        text = "its launcher has not said how it ended, or whether its GPUs are free"
+        if left := sum(len(each.leftovers) for each in swept):
+            text += f"; {left} of its processes had not cleaned up in time"
+        has_others = any(guard.label.other_nodes for guard in job.guards)
         return {
+            "doubts": ["its other nodes were not told, and may restart it"] * has_others,
             "exit_status": None,
-            "text": "its launcher has not said how it ended, or whether its GPUs are free",
+            "text": text,
             "survivors": [each._asdict() for result in swept for each in result.survivors],
             "gpus": [],
         }
+
+    def _give_grace(self) -> None:
+        """Under the command line each rank's process group is signalled, as by torchrun."""
+        members = {} if self._has_begun else self._members()
+        pids = {process.pid for process in members}
+        ranks = {process.pid for process, now in members.items() if now.parent not in pids}
+        for process, now in members.items():
+            if process.pid in ranks or (self._is_command and now.group in ranks):
+                process.send(signal.SIGTERM)
+        wait_until_gone(self._members, max(guard.label.grace for guard in self._job.guards))
+        if not self._await_exit():
+            self._launcher.send(signal.SIGKILL)
+            self._await_exit()
+
+    def _guardians(self) -> Iterator[Process]:
+        for shell in (guard.shell for guard in self._job.guards if guard.shell.stat()):
+            yield shell
+            with suppress(psutil.Error):
+                yield from (Process.of(each.pid) for each in psutil.Process(shell.pid).children())
 
     def _members(self) -> Members:
         found = (tree.members().items() for tree in self._job.trees())
@@ -105,6 +125,11 @@ class Stopper:
     def _await_exit(self) -> bool:
         """A caller of start() is not part of the job, and goes on."""
         return not self._is_command or _await_end([self._launcher])
+
+
+def _kill(members: Members) -> None:
+    for process in members:
+        process.send(signal.SIGKILL)
 
 
 def _await_end(processes: list[Process]) -> bool:

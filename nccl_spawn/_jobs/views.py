@@ -16,6 +16,11 @@ _COLOURS = {
     "deadlocked": "bold red",
     **dict.fromkeys(["stalled", "paused", "stopping", "not answering"], "yellow"),
 }
+_NO_PICTURE = {
+    "starting": "it has no ranks yet, or not all. It may be waiting for other nodes",
+    "stopping": "its ranks or its launcher are gone",
+    "paused": "its launcher is paused",
+}
 
 
 def console() -> Console:
@@ -99,8 +104,10 @@ def job_in_full(job: Record, width: int, picture_first: bool = False) -> Rendera
     else:
         rows = ((r["rank"], *_figures(r), r["end"] or r["where"] or "-") for r in job["ranks"])
         figures = _table(["RANK", "PID", "MEMORY", "CPU", "AT"], rows, width)
-    none = "no picture: its launcher does not answer, or has no ranks just now"
-    picture = Text(wording.inert(job["picture"] or none))
+    why = _NO_PICTURE.get(job["state"], "its launcher does not answer")
+    picture = Text(wording.inert(job["picture"] or f"no picture: {why}"))
+    if not job["processes"] and not job["ranks"]:
+        return Group(*head, "", picture)
     first, second = (picture, figures) if picture_first else (figures, picture)
     return Group(*head, "", first, "", second)
 

@@ -51,6 +51,11 @@ class Kill(NamedTuple):
 
 
 @record
+class KillTheRest(NamedTuple):
+    """Whatever else belongs to the job, with no SIGTERM first."""
+
+
+@record
 class Dump(NamedTuple):
     """Have faulthandler write the rank's stacks."""
 
@@ -128,7 +133,7 @@ class Finish(NamedTuple):
 
 
 Action = (
-    (Begin | Send | Tell | Kill | CountSteps | SetLastStep)
+    (Begin | Send | Tell | Kill | KillTheRest | CountSteps | SetLastStep)
     | (Dump | DumpLoaders | ReadDump | Sample)
     | (Survey | PassDown)
     | (SetMark | Nudge)

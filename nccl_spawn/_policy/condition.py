@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from .._protocol.paces import Pace
-from . import hangs
+from . import hangs, other_nodes, stops
 from .state import Occasion, State
 
 STALLED_AFTER = 10.0
 _STARTING_FOR = 30.0  # while there is no group, which may never come
-_STILL_AFTER = 2.5  # two of a watchdog's beats
+_BEAT = 1.25  # of a watchdog, and a little more
+_STILL_AFTER = 2 * _BEAT
 
 
 class Condition(NamedTuple):
@@ -21,7 +22,7 @@ class Condition(NamedTuple):
 def of(state: State, paces: Sequence[Pace], monotonic: float) -> Condition:
     now = monotonic - state.frozen
     if state.stop:
-        return Condition("stopping")
+        return Condition("starting" if _will_restart(state) else "stopping")
     if state.phase == "preparing" or state.launching:
         return Condition("starting")
     moved_at = max((pace.moved_at for pace in paces), default=0.0)
@@ -29,15 +30,27 @@ def of(state: State, paces: Sequence[Pace], monotonic: float) -> Condition:
     if state.vigil.deadlock:
         return Condition("deadlocked", idle)
     if all(map(hangs.is_gone, state.ranks)):
-        return Condition("stopping")
+        return Condition("stopping" if other_nodes.are_closing(state) else "running")
     if idle is None:
         is_early = now < state.placed_at + _STARTING_FOR
         is_meeting = any(rank.joined or rank.spell for rank in state.ranks)
         return Condition("starting" if is_early or is_meeting else "running")
     if idle >= STALLED_AFTER:
         return Condition("stalled", idle)
-    recent = (pace.rate for pace in paces if monotonic < pace.moved_at + STALLED_AFTER)
-    return Condition("moving", idle, max(recent))
+    return Condition("moving", idle, max(_rate(pace, monotonic) for pace in paces))
+
+
+def _will_restart(state: State) -> bool:
+    is_wanted = state.stop is not None and state.stop.reason in ("failure", "hang")
+    return (
+        is_wanted and state.restarts < state.rules.max_restarts and not stops.is_interrupted(state)
+    )
+
+
+def _rate(pace: Pace, monotonic: float) -> float:
+    """A rank writes its pace only when it moves, so an old one fades."""
+    late = max(0.0, monotonic - pace.moved_at - _BEAT)
+    return pace.rate * max(0.0, 1 - late / (STALLED_AFTER - _BEAT))
 
 
 def picture_for(condition: Condition) -> Occasion:

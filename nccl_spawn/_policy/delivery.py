@@ -1,10 +1,10 @@
 """What a signal means, and which rank gets it when."""
 
-from signal import SIGINT, SIGTERM
+from signal import SIGINT, SIGKILL, SIGTERM
 
 from .._system.signals import PASSED, SHOW, STOPS
 from . import pictures, stops
-from .actions import Result, Send
+from .actions import Kill, KillTheRest, Result, Send
 from .events import PictureAsked, Signalled, StopAsked
 from .outcome import Cause
 from .state import State
@@ -51,8 +51,24 @@ def on_request(state: State, asked: Signalled | StopAsked | PictureAsked, now: f
         return _on_signal(state, asked.signum, asked.source, now)
     if isinstance(asked, PictureAsked):
         return pictures.take(state, asked.occasion, now)
-    state = state._replace(impatient=state.impatient or asked.at_once)
-    return stops.begin_for(state, Cause("signal", signum=SIGTERM, text=", from nccl-jobs"), now)
+    signum = SIGKILL if asked.at_once else SIGTERM
+    state, begun = stops.begin_for(
+        state, Cause("signal", signum=signum, text=", from nccl-jobs"), now
+    )
+    if asked.at_once and state.stop:  # the other nodes learn of it by the stop's signal
+        state = state._replace(stop=state.stop._replace(signum=SIGKILL))
+    return state, begun
+
+
+def kill_if_asked(state: State, now: float) -> Result:
+    """No signal and no picture comes first: a save that began meanwhile would only be cut."""
+    signums = (state.stop and state.stop.signum, *(view.stop for view in state.others.values()))
+    if SIGKILL not in signums or state.phase != "running":
+        return state, ()
+    doomed = [i for i, rank in enumerate(state.ranks) if rank.alive and rank.killed_at is None]
+    for index in doomed:
+        state = state.with_rank(index, state.ranks[index]._replace(killed_at=now, signalled=True))
+    return state, (*map(Kill, doomed), *[KillTheRest()] * bool(doomed or state.heirs))
 
 
 def pass_signals(state: State, now: float) -> Result:

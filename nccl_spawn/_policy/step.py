@@ -28,6 +28,7 @@ _STALL_NAP = 3.0  # where that deadline stops nothing
 
 _AT_EACH_TICK = (
     stops.begin_if_due,
+    delivery.kill_if_asked,
     delivery.pass_signals,
     succession.survey_if_due,
     succession.pass_deferred,

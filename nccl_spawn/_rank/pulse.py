@@ -18,7 +18,7 @@ _BEAT, _QUICK_BEAT = 1.0, 0.5
 _CATCH_UP = 20.0
 _BLOCKED_AFTER = 1.4
 _THREADS_SHOWN = 32
-_RATE_OVER = 10  # beats in which it has moved
+_RATE_OVER = 10.0
 
 
 class Monitor:
@@ -32,7 +32,7 @@ class Monitor:
         self._spell = 0  # counts the times that the main thread has been found blocked
         self._is_blocked = self._is_looked_at = False
         self._said, self._said_at, self._said_move = Pulse(), 0.0, 0.0
-        self._totals: deque[tuple[float, int]] = deque(maxlen=_RATE_OVER)
+        self._totals: deque[tuple[float, int]] = deque()
 
     @property
     def interval(self) -> float:
@@ -114,6 +114,8 @@ class Monitor:
         elif total < totals[-1][1]:  # a group has gone
             totals.clear()
         totals.append((wall, total))
+        while len(totals) > 2 and totals[0][0] < wall - _RATE_OVER:
+            totals.popleft()
         since, before = totals[0]
         pace = Pace(wall, (total - before) / (wall - since or 1))
         pace.write(rank.connection.fds.step_counter, rank.spec.local_rank)

@@ -48,9 +48,12 @@ def summary(facts: Facts, state: State, now: Condition, monotonic: float) -> dic
 def with_picture(job: dict[str, object], show: Show | None, state: State) -> dict[str, object]:
     if show is None:
         return job
+    lines = [notices.heading(show, state), picture.draw(show.portraits, show.hang)]
+    unheard = (n for n, view in state.others.items() if view.pictured < state.picture.wanted)
+    lines += (f"  node {n} has not answered" for n in unheard if not state.others[n].end)
     return {
         **job,
-        "picture": f"{notices.heading(show, state)}\n{picture.draw(show.portraits, show.hang)}",
+        "picture": "\n".join(lines),
         "waits": list(map(json_file.wait_fields, show.hang.waits)),
         "portraits": list(map(_rank, show.portraits)),
     }
@@ -68,7 +71,10 @@ def _rank(portrait: Portrait) -> dict[str, object]:
 
 def ending(outcome: Outcome) -> dict[str, object]:
     survivors = outcome.survivors[:_MOST_SURVIVORS]
+    lost = [f"{c.text}, and its ranks may live on" for c in outcome.causes if c.kind == "lost"]
+    lost += (f"processes have outlived SIGKILL on node {n}" for n in outcome.nodes_with_survivors)
     return {
+        "doubts": [each[:200] for each in lost[:_MOST_SURVIVORS]],
         "exit_status": outcome.exit_status,
         "text": wording.clipped(last_screen.headline(outcome), 1000),
         "survivors": [each._replace(command=each.command[:200])._asdict() for each in survivors],

@@ -18,6 +18,7 @@ from .._system.process import Process, stat_fields
 from .._system.relay import Relay
 from .._system.scratch import remove_scratch
 from .._system.signals import NUDGE
+from .._system.sweep import is_worker
 from .._system.titles import command_line
 from .gpu import GpuCheck
 from .inspection import LoaderDumps
@@ -107,6 +108,9 @@ class Attempt:
                 self.ranks[index].process.send(NUDGE)
             case a.Kill(index):
                 self.ranks[index].process.send(signal.SIGKILL)
+            case a.KillTheRest():
+                for process in filter(is_worker, self.guardian.tree.members()):
+                    process.send(signal.SIGKILL)
             case a.Dump() | a.DumpLoaders() | a.ReadDump() | a.Sample():
                 self._inspect(action, self.ranks[action.rank])
             case a.CountSteps() if (steps := self._counter.highest_count()) is not None:

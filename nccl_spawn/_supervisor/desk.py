@@ -48,9 +48,10 @@ class Desk:
 
     @property
     def label(self) -> Label:
-        rules, restarts = self._job.state.rules, self._job.state.restarts
+        state, rules = self._job.state, self._job.state.rules
         grace = math.ceil(min(rules.settings.shutdown_timeout, 1e9))
-        return Label(self._id.number, grace, self.facts.is_command, rules.nprocs, restarts)
+        counts = rules.nprocs, state.restarts, len(state.others)
+        return Label(self._id.number, grace, self.facts.is_command, *counts)
 
     def open(self, facts: answers.Facts) -> None:
         self.facts = facts

@@ -38,6 +38,7 @@ class Label(NamedTuple):
     is_command: int = 0
     nprocs: int = 0
     restarts: int = 0
+    other_nodes: int = 0
 
 
 class Guard(NamedTuple):
@@ -53,8 +54,10 @@ class Guard(NamedTuple):
     def of(pid: int) -> "Guard | None":
         # The name first: reading the arguments of a process that is stuck in a driver can block.
         argv = Process(pid, 0).argv() if read(pid, "comm") == b"sh\n" else []
-        marker, facts = Marker.guarded_by(argv[4:5]), argv[5:14]
-        if not (marker and marker.is_random and len(facts) == 9 and all(map(str.isdecimal, facts))):
+        marker, facts = Marker.guarded_by(argv[4:5]), argv[5:15]
+        if not (
+            marker and marker.is_random and len(facts) == 10 and all(map(str.isdecimal, facts))
+        ):
             return None
         launcher, born, session, _, *label = map(int, facts)
         return Guard(Process.of(pid), marker, Process(launcher, born), session, Label(*label))
