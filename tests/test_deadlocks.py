@@ -119,6 +119,13 @@ def test_on_gloo_the_rank_that_left_early_is_the_cause_and_not_its_peers(launch,
     assert re.fullmatch(f"nccl_spawn: {line}", job.err.splitlines()[-1]), job
 
 
+@pytest.mark.parametrize("how", ["early", "late"])
+def test_so_is_one_whose_message_was_not_the_last_thing_asked_for(launch, how):
+    job = launch("cli", "hangs.awaits_a_message_of_one_that_left", 3, QUICK, env={"JOB_HOW": how})
+    assert job.end() == 1, job
+    assert "rank 2 left early, while rank 1 was in recv from rank 2" in job.err, job
+
+
 @pytest.mark.parametrize("who", [0, 1])
 def test_a_rank_that_exits_before_the_first_group_is_named(launch, backend, who):
     env = {**backend, **STOPS, "JOB_WHO": str(who), "NCCL_SPAWN_SHUTDOWN_TIMEOUT": "6"}

@@ -36,6 +36,7 @@ class Book:
         self.surplus = 0  # what count() includes that is no collective
         self.named = 0  # the number of the last collective that was noted
         self.transfers = 0  # as NCCL's status numbers them: a whole batch is one
+        self.tried: Entry | None = None  # Gloo refuses a message to a rank that has left
         self.batch: list[Entry] | None = None
         self.is_uncounted = False  # a CUDA graph replays its operations, or we have missed one
         self.counts_messages = key is not None and communicators.counts_messages(key)
@@ -143,6 +144,7 @@ def noting(name: str, sized: int | None, original: Method) -> Method:
                 code,
                 offset,
             )
+            book.tried = entry
         except Exception:  # odd arguments are for torch to refuse
             entry = None
             if is_message:

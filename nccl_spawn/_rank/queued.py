@@ -53,11 +53,13 @@ def last_words(rank: CurrentRank) -> Sighting:
     if (seat := communicators.own_seat()) is None:
         return Sighting()
     queue = _Queue(seat, {})
-    lines = list(ledger.lines)[-1:]
-    calls = (Call(*entry) for entries, _, _ in lines for entry in entries)
-    behind = [
-        queue.add(call) for call in calls if queue.is_counted(call.book) and not call.book.is_nccl
-    ]
+    made = [entry for entries, _, _ in list(ledger.lines) for entry in entries]
+    tried = [book.tried for book in ledger.books() if book.tried]
+    latest: dict[object, Call] = {}  # of each route, and of each group's collectives
+    for call in (Call(*entry) for entry in reversed([*made, *tried])):
+        latest.setdefault((call.book, call.message and (call.name, call.peer)), call)
+    on_gloo = (call for call in latest.values() if not call.book.is_nccl)
+    behind = [queue.add(call) for call in on_gloo if queue.is_counted(call.book)]
     behind += queue.add_native(is_nccl=False)
     where = frames.where(frames.stack_of(blocking.main_frame(rank)))
     sighting = Sighting(seat, queue.counts, queue.messages, where=where)

@@ -137,6 +137,25 @@ def runs_out_of_batches(rank):
         events.idle()
 
 
+def awaits_a_message_of_one_that_left(rank):
+    """It asks before rank 2 has gone, and does something else before it waits; or only after."""
+    if rank == 2:
+        emit("leaves")
+    ddp.init()
+    is_late = os.environ["JOB_HOW"] == "late"
+    if rank == 1:
+        if is_late:
+            events.wait(lambda: not os.path.exists(f"/proc/{events.read('leaves')[0]['pid']}"))
+        work = dist.irecv(ones(), 2)
+        emit("asked")
+        dist.recv(ones(), 0)
+        work.wait()
+    elif rank == 0:
+        dist.isend(ones(), 1).wait()
+    elif not is_late:
+        events.wait_for("asked")
+
+
 def never_joins(rank):
     if rank != int(os.environ.get("JOB_WHO", 1)):
         emit("ready")
