@@ -1,5 +1,6 @@
 """The command line's entry point."""
 
+import gc
 import os
 import signal
 import sys
@@ -27,6 +28,7 @@ def main() -> NoReturn:
 
 
 def _run(argv: list[str]) -> int:
+    gc.disable()  # the imports make no garbage, and the search for it would slow each launch
     from .._policy.events import Signalled
     from .._report.console import Console
     from .._supervisor.loop import Loop
@@ -36,6 +38,8 @@ def _run(argv: list[str]) -> int:
     from .launcher import Launcher
     from .plan import make_plan
 
+    gc.freeze()
+    gc.enable()
     console, loop = Console(), Loop()
     loop.open()
     signal.set_wakeup_fd(loop.wake_fd, warn_on_full_buffer=False)  # whichever thread takes it
