@@ -65,6 +65,7 @@ LOCAL = st.one_of(
     st.builds(e.Exited, RANKS, st.sampled_from([Death(0), Death(1), Death(-11)])),
     st.sampled_from([e.Signalled(each) for each in (SIGINT, SIGTERM, SIGUSR1, SIGURG)]),
     st.sampled_from([e.Halt("caller"), e.Halt("internal"), e.NodeWaits()]),
+    st.sampled_from([e.StopAsked(), e.PictureAsked("visit"), e.PictureAsked("glance")]),
 )
 ENDED = NodeView(SIGTERM, True, (), 0, Outcome((Cause("timeout"),)))
 REMOTE = st.builds(e.NodeSaid, NODES, VIEWS | st.just(ENDED))
