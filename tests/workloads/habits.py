@@ -10,6 +10,7 @@ import ctypes
 import multiprocessing
 import os
 import queue
+import select
 import signal
 import subprocess
 import sys
@@ -562,7 +563,10 @@ def has_a_thread_that_polls(rank):
 def watches_a_daemon_child(rank):
     child = multiprocessing.get_context("fork").Process(target=idle, daemon=True)
     child.start()
-    threading.Thread(target=lambda: (child.join(10), tell(child.is_alive()))).start()
+    # Not join() and is_alive(), which race with the main thread to reap it.
+    threading.Thread(
+        target=lambda: tell(not select.select([child.sentinel], [], [], 10)[0])
+    ).start()
 
 
 # Errors

@@ -52,7 +52,8 @@ def tell_when_blocked(line):
 
     def is_there():
         frames = traceback.extract_stack(sys._current_frames()[main])
-        return any(line in frame.line for frame in frames)
+        is_here = any("tell_when_blocked" in frame.line for frame in frames)
+        return not is_here and any(line in frame.line for frame in frames)
 
     main = threading.get_ident()
     threading.Thread(target=lambda: events.wait(is_there) and emit("blocked"), daemon=True).start()
@@ -165,7 +166,8 @@ def never_joins(rank):
 def hides_its_error(rank):
     ddp.init()
     tensor = ones(8)
-    tell_when_blocked("barrier()" if rank else "all_reduce(" if ddp.BACKEND == "gloo" else "tolist")
+    # The call's own line will not do: a rank that Ctrl-C finds on its way in never gets stuck.
+    tell_when_blocked(".wait()" if ddp.BACKEND == "gloo" else "barrier()" if rank else "tolist")
     try:
         if rank == 1:
             raise ValueError("the loss is nan")
