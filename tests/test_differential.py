@@ -339,6 +339,9 @@ def test_ctrl_c_in_asyncio_run_cancels_the_task_and_is_a_plain_stop(spawn, write
 
 @pytest.mark.parametrize("way", ["uses", "subclasses"])
 def test_the_wrapped_operations_behave_as_torchs_own(side_by_side, way):
+    group = pytest.importorskip("torch.distributed").ProcessGroup
+    if way == "subclasses" and not hasattr(group, "_set_default_backend"):
+        pytest.skip("this torch cannot give a subclass a backend in that way")
     ours, theirs = side_by_side("cli", f"hangs.{way}_what_we_wrap")
     assert (ours.end(), theirs.end()) == (0, 0), (ours, theirs)
     assert told(ours) == told(theirs) != []
