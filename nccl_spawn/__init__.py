@@ -7,15 +7,17 @@ PYTEST_DONT_REWRITE: a rank that runs pytest has imported us already, and pytest
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._api.functions import run, start
+    from ._api.torch_patch import patch_torch
     from ._rank.public import aborted, should_stop, shutdown
     from ._system.errors import LeakError
 del TYPE_CHECKING
 
-__all__ = ["LeakError", "aborted", "run", "should_stop", "shutdown", "start"]
+__all__ = ["LeakError", "aborted", "patch_torch", "run", "should_stop", "shutdown", "start"]
 
 _HOMES = {
     "LeakError": "_system.errors",
     "aborted": "_rank.public",
+    "patch_torch": "_api.torch_patch",
     "run": "_api.functions",
     "should_stop": "_rank.public",
     "shutdown": "_rank.public",

@@ -10,7 +10,8 @@ from harness import CLI, ROOT
 
 
 def test_the_public_surface():
-    assert nccl_spawn.__all__ == ["LeakError", "aborted", "run", "should_stop", "shutdown", "start"]
+    names = ["LeakError", "aborted", "patch_torch", "run", "should_stop", "shutdown", "start"]
+    assert nccl_spawn.__all__ == names
     assert all(callable(getattr(nccl_spawn, name)) for name in nccl_spawn.__all__)
 
 

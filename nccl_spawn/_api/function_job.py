@@ -5,7 +5,7 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing import util
 from weakref import proxy
@@ -34,7 +34,21 @@ from . import torch_errors
 from .caller_signals import CallerSignals
 from .spawning import Spawner, remove_semaphores
 
+CURRENT_TEST = "PYTEST_CURRENT_TEST"
 _RELAYED = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, *signals.PASSED)
+
+
+@contextmanager
+def private_world(nprocs: int, more: Mapping[str, str]) -> Iterator[Callable[[Spec], Spec]]:
+    """Holds a port, and gives what places a rank: torchrun's variables, and `more`."""
+    from .._supervisor import variables
+
+    with variables.reserve_port() as reservation:
+        port, run_id = reservation.getsockname()[1], variables.new_run_id()
+        world = variables.World(variables.LOOPBACK, port, nprocs, nprocs, run_id, private=True)
+        # A warm process does not have this one, which changes with each test.
+        test = {name: os.environ[name] for name in [CURRENT_TEST] if name in os.environ}
+        yield lambda spec: variables.place(spec._replace(environment={**test, **more}), world)
 
 
 class FunctionJob:
@@ -44,10 +58,11 @@ class FunctionJob:
         nprocs: int,
         settings: Settings,
         place: Callable[[Spec], Spec] = lambda spec: spec,
+        console: Console | None = None,
     ) -> None:
         self.spawner, self._place = spawner, place
         self.outcome: Outcome | None = None
-        self._loop, self._console = Loop(), Console()
+        self._loop, self._console = Loop(), console or Console()
         rules = Rules(settings, nprocs, needs_results=spawner.collects, host=os.uname().nodename)
         # A reference cycle would keep the caller's arguments alive.
         self._job = Job(rules, self._loop, self._console, proxy(self))
@@ -172,6 +187,10 @@ class FunctionJob:
             remove_semaphores(self._marker)
         path = self.state.rules.settings.report
         json_file.write(path, outcome, self._job.milestones, self._console)
+        self._tell(outcome)
+        self._console.flush()
+
+    def _tell(self, outcome: Outcome) -> None:
         last_screen.show_aftermath(outcome, self._console)
         first = outcome.failures[0] if outcome.cause.kind == "failure" else None
         # The exception will not tell of these.
@@ -186,7 +205,6 @@ class FunctionJob:
             or outcome.cause.kind == "internal"
         ):
             last_screen.show_cause(outcome, self._console)
-        self._console.flush()
 
     # As the job's front end
 

@@ -4,14 +4,13 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from .._protocol import settings
 
 if TYPE_CHECKING:
     from torch.multiprocessing import ProcessContext
-
-    from .._protocol.messages import Spec
 
 T = TypeVar("T")
 
@@ -73,6 +72,7 @@ def run(
     args: Iterable[Any] = (),
     nprocs: int = 1,
     *,
+    preload: Iterable[str] = (),
     shutdown_timeout: float | None = None,
     abort_after: float | None = None,
     timeout: float | None = None,
@@ -84,29 +84,40 @@ def run(
     `fn` may be a lambda or a closure, and `__main__` is not imported again. Ranks get torchrun's
     variables, so `init_process_group()` needs no address. Tensors come back as CPU copies. A
     rank's own exception is the `__cause__` of the one raised here. The settings are start()'s.
+
+    Args:
+        preload: modules to import once, in a warm process that forks the ranks of this call and
+            of later ones.
     """
     given = {"shutdown_timeout": shutdown_timeout, "abort_after": abort_after, "timeout": timeout}
     call, nprocs, resolved = _checked(
         fn, args, nprocs, **given, hang_timeout=hang_timeout, report=report
     )
+    modules = _module_names(preload)
     if sys.platform != "linux":
         raise NotImplementedError("nccl_spawn.run works only on Linux")
     from .._supervisor import variables
-    from .function_job import FunctionJob
+    from .function_job import FunctionJob, private_world
     from .spawning import Spawner
 
-    with variables.reserve_port() as reservation:
-        port, run_id = reservation.getsockname()[1], variables.new_run_id()
-        world = variables.World(variables.LOOPBACK, port, nprocs, nprocs, run_id, private=True)
-        defaults = variables.defaults(nprocs, os.environ)
+    with ExitStack() as stack:
+        warm, defaults = None, variables.defaults(nprocs, os.environ)
+        if modules:
+            from .warm import kept_warm
 
-        def place(spec: "Spec") -> "Spec":
-            return variables.place(spec._replace(environment=defaults), world)
-
-        spawner = Spawner(call, "spawn", daemon=False, collect=True)
-        job = FunctionJob(spawner, nprocs, resolved, place)
+            settings.check_working_folder()
+            warm = stack.enter_context(kept_warm(modules, defaults, resolved.timeout))
+        place = stack.enter_context(private_world(nprocs, defaults))
+        job = FunctionJob(Spawner(call, "spawn", False, True, warm), nprocs, resolved, place)
         job.run(join=True, daemon=False)
     return cast("list[T]", job.results())
+
+
+def _module_names(preload: Iterable[str]) -> tuple[str, ...]:
+    names = tuple(preload) if isinstance(preload, Iterable) else (preload,)
+    if isinstance(preload, str) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f'preload must be a list of names, such as ["torch"], not {preload!r}')
+    return names
 
 
 def _checked(

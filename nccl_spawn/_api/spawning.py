@@ -1,20 +1,17 @@
 """Starts a rank of start() or run() as a plain multiprocessing.Process."""
 
 import io
-import marshal
 import multiprocessing
 import operator
 import os
 import pickle
 import sys
 import threading
-from collections import ChainMap
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing import reduction
-from types import CodeType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from .._protocol.messages import Spec
 from .._protocol.settings import check_working_folder
@@ -23,8 +20,11 @@ from .._system.descriptors import file_holding
 from .._system.interpreter import PACKAGE_ROOT
 from .._system.terminal import owns_terminal
 from .._system.tree import Marker
+from .pickled_calls import Call, in_rank
 
-_RANK = "nccl_spawn._rank.function"  # by name: the supervisor imports none of the rank's code
+if TYPE_CHECKING:
+    from .warm import Warm
+
 # Process.start() polls every child. Two threads that poll one child at once can lose its status.
 _children_lock = threading.Lock()
 _ONLY_FROM_MODULES = (
@@ -41,23 +41,6 @@ def _new_lock() -> None:
 os.register_at_fork(after_in_child=_new_lock)
 
 
-class _Call:
-    """Unpickles as the result of a call."""
-
-    def __init__(self, function: Any, *arguments: object) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> Any:
-        return self._reduced
-
-    def __call__(self) -> None:
-        raise TypeError("only for pickling")  # which insists that a function be callable
-
-
-def _in_rank(name: str) -> _Call:
-    return _Call(getattr, _Call(import_module, _RANK), name)
-
-
 class _Name(str):
     """A process name that makes its process a rank when it is unpickled.
 
@@ -65,14 +48,14 @@ class _Name(str):
     `__main__` again. That import takes seconds and may start processes.
     """
 
-    begin: Callable[[], _Call] | None
+    begin: Callable[[], Call] | None
 
     def __reduce__(self) -> Any:
         begin, self.begin = self.begin, None
         if begin is None:
             return str, (str(self),)
         # The caller's sys.path has not been applied yet, and replaces this addition.
-        find_us = _Call(exec, f"import sys; sys.path.append({PACKAGE_ROOT!r})", {})
+        find_us = Call(exec, f"import sys; sys.path.append({PACKAGE_ROOT!r})", {})
         return operator.getitem, ((str(self), find_us, begin()), 0)
 
 
@@ -83,44 +66,32 @@ class _Payload:
     finished its imports, so ranks would start one by one.
     """
 
-    def __init__(self, call: object, by_value: bool) -> None:
+    def __init__(self, call: tuple[object, object], by_value: bool) -> None:
         self._call, self._by_value = call, by_value
         self.fd: int | None = None
 
     def __reduce__(self) -> Any:
         buffer = io.BytesIO()
         try:
-            (_closure_pickler if self._by_value else reduction.ForkingPickler)(buffer).dump(
-                self._call
-            )
+            if self._by_value:
+                from .closures import ClosurePickler
+
+                ClosurePickler(buffer).dump_call(*self._call)
+            else:
+                reduction.ForkingPickler(buffer).dump(self._call)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             advice = "" if self._by_value else f" {_ONLY_FROM_MODULES}"
             raise pickle.PicklingError(
                 f"cannot send fn and args to the ranks: {error}.{advice}"
             ) from error
         self.fd = file_holding(buffer.getbuffer())
-        return _in_rank("load"), (reduction.DupFd(self.fd),)
-
-
-def _closure_pickler(buffer: io.BytesIO) -> Any:
-    """cloudpickle, with multiprocessing's ways of sharing queues and tensors."""
-    import cloudpickle
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        dispatch_table: ClassVar[Any] = ChainMap(
-            # cloudpickle would drop the file's name, which tracebacks and verdicts need.
-            {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))},
-            reduction.ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
-            cloudpickle.Pickler.dispatch_table,
-        )
-
-    return Pickler(buffer)
+        return in_rank("function", "load"), (reduction.DupFd(self.fd),)
 
 
 def _begin_forked(spec: Spec, rank: RankProcess, *arguments: Any) -> None:
     rank.leave_to_rank()
-    entry = import_module(_RANK)
-    entry.begin(spec, rank.fds, forked=True)
+    entry = import_module("nccl_spawn._rank.function")  # by name: we import no code of the rank's
+    entry.begin(spec, rank.fds, "fork")
     entry.main(*arguments)
 
 
@@ -140,7 +111,12 @@ def _check_importable(function: object) -> None:
 
 class Spawner:
     def __init__(
-        self, call: tuple[object, object], method: str | None, daemon: bool, collect: bool
+        self,
+        call: tuple[object, object],
+        method: str | None,
+        daemon: bool,
+        collect: bool,
+        warm: "Warm | None" = None,
     ) -> None:
         self._context: Any = multiprocessing.get_context(method)
         self._method = self._context.get_start_method()
@@ -149,6 +125,7 @@ class Spawner:
         if self._method != "fork" and not collect:
             _check_importable(call[0])
         self._call, self._daemon, self.collects = call, daemon, collect
+        self._warm = warm
         self.processes: list[Any] = []
 
     def start(self, spec: Spec, rank: RankProcess) -> Started:
@@ -160,17 +137,19 @@ class Spawner:
             process = self._context.Process(target=target, args=arguments, daemon=self._daemon)
         else:
             process = self._context.Process(
-                target=_in_rank("main"), args=(payload, *options), daemon=self._daemon
+                target=in_rank("function", "main"), args=(payload, *options), daemon=self._daemon
             )
             process.name = _Name(process.name)
-            process.name.begin = lambda: _Call(
-                _in_rank("begin_while_unpickling"),
+            process.name.begin = lambda: Call(
+                in_rank("function", "begin_while_unpickling"),
                 spec,
                 [reduction.DupFd(fd) for fd in rank.fds],
-                self._method == "forkserver",
+                self._warm.method if self._warm else self._method,
                 not self.collects,
             )
         try:
+            if self._warm:
+                return self._warm.fork(process, rank.fds.tether)
             with _children_lock:
                 process.start()
         finally:

@@ -3,6 +3,7 @@
 import logging
 import pickle
 import signal
+import sys
 from contextlib import suppress
 from functools import partial
 
@@ -43,11 +44,38 @@ def error_for(outcome: Outcome, state: State) -> BaseException | None:
         rank = outcome.ranks[cause.rank or 0]
         return _of_rank(rank._replace(exit_code=-(cause.signum or signal.SIGTERM), traceback=""))
     rank = outcome.failures[0]
-    error, ended = _of_rank(rank), state.ranks[rank.rank].ended
+    own = _own_error(rank, state)
+    if state.rules.needs_results and _is_skip(own):  # it stands, unless a peer has really failed
+        peers = (each for each in outcome.failures if not _is_echo(each, state))
+        errors = ((each, _own_error(each, state)) for each in peers)
+        rank, own = next((each for each in errors if not _is_skip(each[1])), (rank, own))
+        if _is_skip(own):
+            return own
+    error = _of_rank(rank)
+    if own is not None:
+        error.__cause__ = own
+    return error
+
+
+def _own_error(rank: RankEnd, state: State) -> BaseException | None:
+    ended = state.ranks[rank.rank].ended
     if ended and ended.failure and ended.failure.pickled:
         with suppress(Exception):
-            error.__cause__ = pickle.loads(ended.failure.pickled)
-    return error
+            error = pickle.loads(ended.failure.pickled)
+            return error if isinstance(error, BaseException) else None
+    return None
+
+
+def _is_echo(rank: RankEnd, state: State) -> bool:
+    ended = state.ranks[rank.rank].ended
+    return rank.end == "stopped" or bool(ended and ended.failure and ended.failure.communication)
+
+
+def _is_skip(error: BaseException | None) -> bool:
+    """Whether it is a test's skip or xfail."""
+    names = [("_pytest.outcomes", "Skipped"), ("_pytest.outcomes", "XFailed")]
+    names += [("unittest", "SkipTest")]
+    return any(isinstance(error, getattr(sys.modules.get(at), name, ())) for at, name in names)
 
 
 def _verdict(hang: Hang, outcome: Outcome, state: State) -> str:

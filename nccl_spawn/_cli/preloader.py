@@ -16,19 +16,10 @@ from .._system.errors import LaunchError, UsageError
 from .._system.guardian import Guardian
 from .._system.interpreter import entry_code
 from .._system.process import Process
+from .._system.stamps import Stamps
 from .._system.titles import command_line
 from .children import Children
 from .plan import Plan
-
-Stamp = tuple[int, int] | None
-
-
-def _stamp(file: str) -> Stamp:
-    try:
-        now = os.stat(file)
-    except OSError:  # such as one inside a zip file
-        return None
-    return now.st_ino, now.st_ctime_ns
 
 
 class Preloader:
@@ -37,7 +28,7 @@ class Preloader:
     def __init__(self, children: Children, job: Job, loop: Loop) -> None:
         self._children, self._job, self._loop = children, job, loop
         self._process: Process | None = None
-        self._stamps: dict[str, Stamp] = {}
+        self._stamps = Stamps((), 0)
         children.adopt_orphans()
         self._channel, self._their_end = Channel.pair()
         self._guardian = Guardian(watchdogs=False, label=job.desk.label)
@@ -57,14 +48,10 @@ class Preloader:
         answer = self._answer()
         if answer.refusal:
             raise UsageError(f"--preload is refused: {answer.refusal}")
-        for file in answer.files:
-            stamp = _stamp(file)
-            # What was written during the import may have been read before that.
-            self._stamps[file] = None if stamp and stamp[1] >= began else stamp
+        self._stamps = Stamps(answer.files, began)
 
     def changed_file(self) -> str | None:
-        """One that is no longer what was imported."""
-        return next((file for file, old in self._stamps.items() if _stamp(file) != old), None)
+        return self._stamps.changed_file()
 
     def fork(self, spec: Spec, fds: Sequence[int]) -> Started:
         def fork() -> int:

@@ -18,7 +18,7 @@ from .messages import Heard
 
 _PACKET = 32 * 1024
 _IN_FILE = b"in file"
-_MOST_FDS = 16
+MOST_FDS = 16
 _BATCH = 1024  # more packets than the socket can hold
 
 
@@ -75,7 +75,7 @@ class Channel:
             if self.ended:
                 return
             try:
-                data, fds, _, _ = socket.recv_fds(self._socket, _PACKET, _MOST_FDS)
+                data, fds, _, _ = socket.recv_fds(self._socket, _PACKET, MOST_FDS)
             except BlockingIOError:
                 return
             except OSError as error:
@@ -94,6 +94,10 @@ class Channel:
                 self.ended = True
             else:
                 yield Heard(data[0]) if len(data) == 1 else pickle.loads(data)
+
+    def hang_up(self) -> None:
+        """Unlike close(), this is heard although a forked child holds the descriptor too."""
+        self._socket.shutdown(socket.SHUT_RDWR)
 
     def detach(self) -> None:
         """End the use of the descriptor, without closing it."""

@@ -1,118 +1,189 @@
-"""The working part of the pytest plugin.
+"""--fail-on-leak and --warn-on-leak. pytest's process has a marker, which children inherit."""
 
-pytest's own process carries a marker, which its children inherit. The marker has two values: one
-while a test runs, and one while a fixture of wider scope is set up.
-"""
-
-import gc
-import multiprocessing.process
+import atexit
+import json
 import os
 import resource
-import subprocess
+import stat
 import sys
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from multiprocessing import util
 from typing import Any
 
-import psutil
 import pytest
 
 from .._report import last_screen
+from .._system.descriptors import anonymous_file
 from .._system.guardian import Guardian
-from .._system.process import Process
-from .._system.sweep import Leftover, is_cleaner, sweep
+from .._system.sweep import Leftover
 from .._system.tree import Marker, Tree
+from .suspects import Leaks, Starter, Suspects, is_helper
+
+LEFTOVERS = pytest.StashKey[tuple[Leftover, ...]]()  # of a marked test's job, already ended
+_FOR_WORKERS = "nccl_spawn_leaks"
 
 
-def _is_pythons_helper(process: Process) -> bool:
-    if is_cleaner(process):
-        return True
-    try:  # a fork server's children have its command line, but are not pytest's own children
-        own_child = psutil.Process(process.pid).ppid() == psutil.Process().pid
-    except psutil.Error:
-        return False
-    return own_child and "multiprocessing.forkserver import main" in " ".join(process.argv())
+class _AfterExitHandlers:
+    """atexit lets go of its handlers' arguments when it has run them all, whatever their order."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work, self._pid = work, os.getpid()
+        atexit.register(id, self)
+
+    def __del__(self) -> None:
+        if os.getpid() == self._pid:
+            self._work()
 
 
-def _pids_held_by(values: list[Any]) -> set[int]:
-    """Processes that these objects refer to: a pool starts workers when a test first uses it."""
-    pids = set()
-    for _ in range(5):
-        values = [each for each in values if not isinstance(each, type | ModuleType | FunctionType)]
-        for each in values:
-            if issubclass(type(each), subprocess.Popen | multiprocessing.process.BaseProcess):
-                pids.add(getattr(getattr(each, "_popen", each), "pid", 0))
-        values = gc.get_referents(*values)[:20_000]
-    return pids
+def _text(starter: Starter, processes: tuple[Leftover, ...]) -> str:
+    who = f"its fixture {starter.fixture!r}" if starter.fixture else "the test"
+    who = who if starter.nodeid else "an import or a hook"
+    return f"{who} left processes behind:{last_screen.processes(processes)}"
+
+
+def _starter(item: pytest.Item, fixture: str = "") -> Starter:
+    return Starter(
+        item.nodeid, item.location, fixture, bool(item.get_closest_marker("allow_leaks"))
+    )
+
+
+def _close_pipes() -> None:
+    """As the end of this process is about to. Many a helper waits for just that."""
+    with open(os.devnull, "r+b") as null:
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):
+                if fd > 2 and stat.S_ISFIFO(os.fstat(fd).st_mode):
+                    os.dup2(null.fileno(), fd)
 
 
 class LeakCheck:
-    def __init__(self) -> None:
-        self._guardian = Guardian(watchdogs=False, span=2)
-        limit, value, _ = self._guardian.marker
-        self._shared, self._tests = Marker(limit, value), Marker(limit, value + 1)
-        self._original = resource.getrlimit(limit)
-        self._fixtures: set[Any] = set()
-        if warning := self._guardian.confirm():
+    def __init__(self, config: pytest.Config, fails: bool) -> None:
+        self._config, self._fails = config, fails
+        self._guardian = Guardian(watchdogs=False) if fails else None
+        self._marker = self._guardian.marker if self._guardian else Marker.new()
+        if warning := self._guardian and self._guardian.confirm():
             print(f"nccl_spawn: warning: {warning}", file=sys.stderr)
-        self._shared.apply()
+        self._original = resource.getrlimit(self._marker.limit)
+        self._marker.apply()
+        tree = Tree(self._marker, os.getsid(0))
+        self._suspects = Suspects(tree, config.getini("allowed_leaks"), ends_leaks=fails)
+        self._session: pytest.Session | None = None
+        self._item: pytest.Item | None = None
+        self._fixtures: set[Any] = set()
+        self._has_told = False
+        # What is found after its test's last report. xdist's workers write to the controller's.
+        self._is_worker = hasattr(config, "workerinput")
+        given = getattr(config, "workerinput", {}).get(_FOR_WORKERS)
+        self._late = given or f"/proc/{os.getpid()}/fd/{anonymous_file()}"
 
-    @contextmanager
-    def _marking(self, marker: Marker) -> Iterator[None]:
-        before = resource.getrlimit(marker.limit)
-        marker.apply()
-        try:
-            yield
-        finally:
-            resource.setrlimit(marker.limit, before)
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[_FOR_WORKERS] = self._late
+
+    def _put_off(self, leaks: Leaks) -> None:
+        for starter, processes in leaks.items():
+            with open(self._late, "a", encoding="ascii") as file:
+                file.write(json.dumps([*starter[:2], _text(starter, processes)]) + "\n")
+
+    def _take_late(self) -> list[Any]:
+        if self._is_worker:
+            return []
+        with open(self._late, "r+", encoding="ascii") as file:
+            late = [json.loads(line) for line in file]
+            file.truncate(0)
+        return late
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
-        with self._marking(self._tests):
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        self._session = session
+        self._suspects.note(Starter())
+        try:
             return (yield)
+        finally:
+            if self._item and not session._setupstate.stack:  # else Ctrl-C has left fixtures up
+                self._put_off(self._suspects.unowned())
+            for nodeid, location, text in self._take_late() if self._fails else ():
+                report = pytest.TestReport(nodeid, tuple(location), {}, "failed", text, "teardown")
+                self._config.hook.pytest_runtest_logreport(report=report)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        self._item = item
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
-        if fixturedef.scope == "function":
+        if fixturedef.scope == "function" or self._item is None:
             return (yield)
+        self._suspects.note(_starter(self._item), self._keepers(self._item))
         self._fixtures.add(fixturedef)
-        with self._marking(self._shared):
-            return (yield)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_teardown(self) -> Generator[None, object, object]:
         try:
-            result = yield
+            return (yield)
         finally:
-            leaks = self._end_leaks()
-        if leaks:
-            pytest.fail(
-                f"the test left processes behind:{last_screen.processes(leaks)}", pytrace=False
-            )
-        return result
+            self._suspects.note(_starter(self._item, fixturedef.argname), (fixturedef,))
 
-    def _end_leaks(self) -> tuple[Leftover, ...]:
-        tree = Tree(self._tests, os.getsid(0))
-        if not tree.members():
-            return ()
-        cached = [each.cached_result[0] for each in self._fixtures if each.cached_result]
-        owners = _pids_held_by(cached)
+    def _keepers(self, item: Any) -> tuple[Any, ...]:
+        """The test's fixtures of wider scope that gave it something, as a factory does."""
+        used = getattr(getattr(item, "_request", None), "_fixture_defs", {}).values()
+        return tuple(
+            each
+            for each in self._fixtures.intersection(used)
+            if each.cached_result and each.cached_result[0] is not None
+            if not each.func.__module__.startswith("_pytest.")
+        )
 
-        def is_kept(process: Process) -> bool:
-            try:
-                line = [process.pid, *(each.pid for each in psutil.Process(process.pid).parents())]
-            except psutil.Error:
-                return False
-            return _is_pythons_helper(process) or not owners.isdisjoint(line)
-
-        return sweep(tree, is_kept).leftovers
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        """Here and not in the teardown, whose error an xfail would excuse."""
+        report = yield
+        if report.when != "teardown":
+            return report
+        starter = _starter(item)
+        self._suspects.note(starter, self._keepers(item))
+        leaks = self._suspects.dropped()
+        swept = () if starter.is_exempt else item.stash.get(LEFTOVERS, ())
+        if swept := tuple(each for each in swept if not self._suspects.is_allowed(each.command)):
+            leaks[starter] = leaks.get(starter, ()) + swept
+        if self._fails and starter in leaks and not report.failed:
+            report.outcome, report.longrepr = "failed", _text(starter, leaks.pop(starter))
+            vars(report).pop("wasxfail", None)
+        self._put_off(leaks)
+        return report
 
     def pytest_unconfigure(self) -> None:
-        resource.setrlimit(self._shared.limit, self._original)
-        leaks = self._guardian.sweep_and_dismiss(_is_pythons_helper).leftovers
-        if leaks:
-            listed = last_screen.processes(leaks)
+        resource.setrlimit(self._marker.limit, self._original)
+        if self._suspects.are_gone():
+            if self._finish() and self._session:
+                self._session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            return
+        # Pools and the like are ended by exit handlers, which run after pytest has returned.
+        self._tell_late()
+        util.Finalize(None, lambda: self._put_off(self._suspects.awaited()), exitpriority=0)
+        _AfterExitHandlers(self._at_exit)
+
+    def _at_exit(self) -> None:
+        if not self._suspects.are_gone():
+            _close_pipes()
+            self._put_off(self._suspects.remaining())
+        if self._finish():
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+            os._exit(pytest.ExitCode.TESTS_FAILED)
+
+    def _finish(self) -> bool:
+        """Whether a run that has passed so far must now fail."""
+        if self._guardian:
+            self._guardian.sweep_and_dismiss(is_helper)
+        self._tell_late()
+        has_passed = self._session is not None and self._session.exitstatus == pytest.ExitCode.OK
+        return self._has_told and self._fails and has_passed
+
+    def _tell_late(self) -> None:
+        for nodeid, _, text in self._take_late():
+            self._has_told = True
+            word = "error" if self._fails else "warning"
             print(
-                f"nccl_spawn: ended what fixtures or imports left behind:{listed}", file=sys.stderr
+                f"nccl_spawn: {word}: {nodeid}{': ' * bool(nodeid)}{text}",
+                file=sys.stderr,
+                flush=True,
             )

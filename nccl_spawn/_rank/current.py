@@ -43,6 +43,7 @@ class CurrentRank:
         self.debugging = False
 
         self.ended = False
+        self.exit_code: int | None = None  # if the end was reported before the clean-up
         self.exiting = False  # it waits for its threads, exit handlers and children
         self.destroying = False
         self.draining = False

@@ -1,9 +1,7 @@
 """The entry points of a rank under start() and run(), called through multiprocessing."""
 
-import io
 import os
 import pickle
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -18,17 +16,18 @@ from .patches import main_import, multiprocessing_child
 Call = tuple[Callable[..., object], tuple[object, ...]]
 
 
-def begin(spec: Spec, fds: Iterable[int], forked: bool) -> None:
+def begin(spec: Spec, fds: Iterable[int], method: str) -> None:
+    """`method` is multiprocessing's, or for a rank of a warm process "warm" or "warm and brief"."""
     os.setsid()
     spec.marker.apply()
-    if forked:
+    if method in ("fork", "forkserver"):
         multiprocessing_child.drop_parents_exit_handlers()
-    life.begin(spec, RankFds(*fds), "fork" if forked else "spawn")
+    life.begin(spec, RankFds(*fds), "spawn" if method in ("spawn", "warm") else "fork")
 
 
-def begin_while_unpickling(spec: Spec, fds: list[Any], forked: bool, import_main: bool) -> None:
+def begin_while_unpickling(spec: Spec, fds: list[Any], method: str, import_main: bool) -> None:
     """Called before multiprocessing imports the user's `__main__` again."""
-    begin(spec, [each.detach() for each in fds], forked)
+    begin(spec, [each.detach() for each in fds], method)
     main_import.install(partial(life.run_users_code, _rank()), import_main)
 
 
@@ -46,7 +45,7 @@ def main(call: Call, collect: bool, stdin: bool, semaphore_prefix: str) -> NoRet
         result = function(rank.spec.local_rank, *arguments)
         return _pickle_result(result) if collect else None
 
-    life.finish(rank, life.run_users_code(rank, work, _pickle_error if collect else None))
+    life.finish(rank, life.run_users_code(rank, work, partial(_pickle_error, collect)))
 
 
 def _rank() -> CurrentRank:
@@ -55,33 +54,18 @@ def _rank() -> CurrentRank:
 
 
 def _pickle_result(result: object) -> bytes:
+    from .results import pickled
+
     try:
-        return _by_value(result)
+        return pickled(result)
     except Exception as error:
         raise pickle.PicklingError(f"the rank's result cannot be pickled: {error}") from error
 
 
-def _pickle_error(error: BaseException) -> bytes | None:
+def _pickle_error(reads_gpu: bool, error: BaseException) -> bytes | None:
+    """Under start() no GPU is read: that may block, and the failure is not yet reported."""
     with suppress(Exception):
-        return _by_value(error)
+        from .results import pickled
+
+        return pickled(error, reads_gpu)
     return None
-
-
-def _by_value(value: object) -> bytes:
-    """Copy tensors, to the CPU: they outlive the rank, and the caller needs no CUDA context."""
-    import cloudpickle
-
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, each: Any) -> Any:
-            if isinstance(each, tensor) and each.device.type not in ("cpu", "meta"):
-                copy = each.detach().cpu().requires_grad_(each.requires_grad)
-                if isinstance(each, sys.modules["torch"].nn.Parameter):
-                    copy = type(each)(copy, each.requires_grad)
-                return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-            return super().reducer_override(each)
-
-    buffer = io.BytesIO()
-    Pickler(buffer).dump(value)
-    return buffer.getvalue()

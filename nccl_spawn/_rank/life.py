@@ -104,9 +104,15 @@ def run_users_code(
     except BaseException as error:
         if current.rank is not rank:
             raise  # in a child that the user's code forked
-        code = _report(rank, error, pickle)
+        code = _report(rank, error, pickle) if rank.exit_code is None else rank.exit_code
     # Outside the handler, so that the frames are released and their files closed.
     _leave(rank, code)
+
+
+def fail_now(rank: CurrentRank, error: BaseException) -> None:
+    """Have the peers stopped, although this error has been caught. It must be raised again."""
+    rank.exit_code = _report(rank, error, None)
+    rank.pending.on_end(failed=True)
 
 
 def finish(rank: CurrentRank, result: bytes | None = None) -> NoReturn:

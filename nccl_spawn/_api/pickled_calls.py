@@ -1,0 +1,22 @@
+"""Calls that are made in a rank, by its unpickling them."""
+
+from importlib import import_module
+from typing import Any
+
+
+class Call:
+    """Unpickles as the result of a call."""
+
+    def __init__(self, function: Any, *arguments: object) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+    def __call__(self) -> None:
+        raise TypeError("only for pickling")  # which insists that a function be callable
+
+
+def in_rank(module: str, name: str) -> Call:
+    """A name of `_rank/`. The supervisor imports none of the rank's code."""
+    return Call(getattr, Call(import_module, f"nccl_spawn._rank.{module}"), name)
