@@ -9,10 +9,11 @@ import endings
 import fault_table
 import overhead
 import speed
+import testing
 import visiting
 import watching
 
-PARTS = ["speed", "overhead", "endings", "watching", "jobs", "faults"]
+PARTS = ["speed", "overhead", "endings", "watching", "jobs", "testing", "faults"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -34,5 +35,7 @@ if "watching" in options.parts:
     watching.main(options.rounds)
 if "jobs" in options.parts:
     visiting.main(options.rounds)
+if "testing" in options.parts:
+    testing.main(options.rounds)
 if "faults" in options.parts:
     fault_table.main(options.match, peers=not options.no_peers)

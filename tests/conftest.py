@@ -66,6 +66,17 @@ def cli(spawn, write):
 
 
 @pytest.fixture
+def run_pytest(spawn, write):
+    def start(suite, *flags, env=None, python=("-m", "pytest")):
+        path = write(suite, "test_inner.py")
+        env = {"PYTEST_XDIST_WORKER": None, "COLUMNS": "200", **(env or {})}
+        flags = ["-q", "-rA", "--basetemp=temp", "--junitxml=junit.xml", *flags]
+        return spawn([sys.executable, *python, path, *flags], env=env)
+
+    return start
+
+
+@pytest.fixture
 def terminal(spawn):
     yield (opened := Terminal(spawn))
     opened.close()

@@ -1,4 +1,4 @@
-"""Lightning, Accelerate and Hugging Face's Trainer under the command line."""
+"""Lightning, Accelerate and Hugging Face's Trainer under the command line, and patch_torch()."""
 
 from signal import SIGINT, SIGKILL, SIGTERM
 
@@ -35,6 +35,31 @@ def test_it_stops_and_leaves_nothing(train, library, signum):
     job.signal_group(signum)
     assert job.end(STOPPING) == 128 + signum, job
     assert "killed" not in job.err
+
+
+@pytest.mark.parametrize("library", ["lightning", "accelerate"])
+@pytest.mark.parametrize("ending", ["success", "SIGKILL"])
+def test_a_library_that_calls_torchs_launcher_gets_ours(python, library, ending):
+    needs(library)
+    code = f"""
+        import clients, {library}, nccl_spawn
+
+        if __name__ == "__main__":
+            nccl_spawn.patch_torch()
+            if {library!r} == "lightning":
+                clients.lightning(0, "ddp_spawn")
+            else:
+                accelerate.debug_launcher(clients.accelerate, (0,))
+    """
+    steps = 16 if ending == "success" else 10**6
+    job = python(code, env={"JOB_STEPS": str(steps), "NCCL_SPAWN_REPORT": "report.json"})
+    job.wait_for("ready")
+    if ending == "success":
+        assert job.end() == 0, job
+        assert [rank["end"] for rank in job.report["ranks"]] == ["finished"] * 2
+    else:
+        job.signal(SIGKILL)
+        assert job.end(STOPPING) == 137
 
 
 def test_lightnings_own_checkpoint_on_sigterm_completes(train):

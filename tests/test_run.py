@@ -1,5 +1,6 @@
 """run(), from a test, from `python -c` and from a notebook."""
 
+import linecache
 import multiprocessing
 import sys
 import threading
@@ -50,6 +51,124 @@ def test_the_ranks_own_exception_is_the_cause_where_it_can_be_pickled():
         nccl_spawn.run(lambda rank: threading.Lock())
 
 
+def test_captured_tensors_are_copies_and_arguments_and_shared_ones_are_shared():
+    import torch
+
+    own, shared, passed = torch.zeros(4), torch.zeros(2).share_memory_(), torch.zeros(2)
+    view, empty, model = own[2:], torch.zeros(0), torch.nn.Linear(1, 1, bias=False)
+    reference, weight = model(torch.ones(1)), model.weight.item()
+
+    def work(rank, argument, later):
+        own.add_(rank + 1)
+        model.weight.data.add_(1)
+        shared[rank] = argument[rank] = 1
+        return view.tolist(), argument is passed, reference.item(), empty.numel(), later().item()
+
+    in_a_lambda = torch.zeros(1)
+    results = nccl_spawn.run(work, (passed, lambda: in_a_lambda.add_(1)), nprocs=2)
+    assert results == [([rank + 1] * 2, True, weight, 0, 1) for rank in range(2)]
+    assert (own.sum(), model.weight.item(), own.is_shared()) == (0, weight, False)
+    assert shared.tolist() == passed.tolist() == [1, 1]
+
+
+def test_a_scripts_classes_reach_loader_workers_and_peers_and_come_back(python):
+    job = python("""
+        import dataclasses, nccl_spawn, torch, torch.distributed as dist
+
+        @dataclasses.dataclass
+        class Row:
+            number: int
+            def scaled(self):
+                return self.number * SCALE
+
+        class Rows(torch.utils.data.Dataset):
+            __len__ = lambda self: 2
+            __getitem__ = lambda self, index: Row(index)
+
+        last = lambda batch: batch[-1]
+
+        def work(rank):
+            loader = torch.utils.data.DataLoader(Rows(), 2, num_workers=1, collate_fn=last)
+            [row] = loader
+            dist.init_process_group("gloo")
+            dist.all_gather_object(rows := [None], row)
+            return rows[0]
+
+        SCALE = 1
+        [row] = nccl_spawn.run(work)
+        SCALE = 5  # the caller's class must still have its own methods
+        print(type(row) is Row, row.scaled())
+    """)
+    assert (job.end(), job.out) == (0, "True 5\n"), job
+
+
+def test_a_cell_keeps_its_name_and_its_source():
+    from torch.multiprocessing import ProcessRaisedException
+
+    source, name, cell = "def fail(rank):\n    raise KeyError(rank + 41)\n", "<cell 7>", {}
+    linecache.cache[name] = len(source), None, source.splitlines(True), name
+    exec(compile(source, name, "exec"), cell)
+    with pytest.raises(ProcessRaisedException, match=r'"<cell 7>", line 2.*\n.*rank \+ 41'):
+        nccl_spawn.run(cell["fail"])
+
+
+def test_under_pytest_with_importlib_skips_and_xfails_carry_over(run_pytest):
+    suite = """
+        import events, nccl_spawn, pytest
+
+        def double(rank):
+            return 2 * rank
+
+        def test_passes():
+            assert nccl_spawn.run(double, nprocs=2) == [0, 2]
+
+        def test_skips():
+            nccl_spawn.run(lambda rank: pytest.skip("not here"), nprocs=2)
+
+        def test_xfails():
+            nccl_spawn.run(lambda rank: pytest.xfail("known"))
+
+        def skips_or_fails(rank):
+            if rank == 0:
+                events.wait_for("ready")
+                pytest.skip("not here")
+            try:
+                events.emit("ready")
+                events.idle()
+            finally:
+                assert rank == 7
+
+        def test_fails():
+            nccl_spawn.run(skips_or_fails, nprocs=2)
+    """
+    job = run_pytest(suite, "--import-mode=importlib")
+    assert job.end() == 1
+    assert "1 failed, 1 passed, 1 skipped, 1 xfailed" in job.out, job
+    assert "assert 1 == 7" in job.out
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_start_gives_the_ranks_own_exception_too(python, method):
+    job = python(f"""
+        import nccl_spawn, torch
+
+        class TooBig(torch.cuda.OutOfMemoryError):
+            def __init__(self, wanted, free):
+                super().__init__(f"{{wanted}} of {{free}}")
+                self.wanted = wanted
+
+        def fail(rank):
+            raise TooBig(3, 2)
+
+        if __name__ == "__main__":
+            try:
+                nccl_spawn.start(fail, start_method={method!r})
+            except torch.multiprocessing.ProcessRaisedException as error:
+                print(type(error.__cause__) is TooBig, error.__cause__, error.__cause__.wanted)
+    """)
+    assert (job.end(), job.out) == (0, "True 3 of 2 3\n"), job
+
+
 @pytest.mark.parametrize("form", ["-c", "a script with no guard"])
 def test_it_needs_no_main_module(spawn, write, form):
     code = "import nccl_spawn, os; print(nccl_spawn.run(lambda rank: os.environ['RANK'], nprocs=2))"
@@ -66,6 +185,17 @@ def test_gpu_tensors_come_back_on_the_cpu(python, sim):
     """
     job = python(code, env=sim)
     assert (job.end(), job.out) == (0, "cpu [0.0, 1.0, 2.0] False\n"), job
+
+
+@pytest.mark.sim
+def test_a_captured_gpu_tensor_is_a_copy(python, sim):
+    code = """
+        import nccl_spawn, torch
+        tensor = torch.arange(3.0).cuda()
+        print(nccl_spawn.run(lambda rank: (tensor.is_cuda, tensor.cpu().tolist())))
+    """
+    job = python(code, env=sim)
+    assert (job.end(), job.out) == (0, "[(True, [0.0, 1.0, 2.0])]\n"), job
 
 
 def test_in_a_jupyter_kernel_with_an_interrupt_and_a_restart(python, tmp_path):

@@ -25,6 +25,7 @@ from .leak_check import LEFTOVERS
 from .trial_job import run_trial
 
 _MODULES = ["torch", "torch.distributed", "nccl_spawn._rank.pytest_trial"]
+_ECHO = re.compile(r"(?m)^.*DEBUG.* c10d-NullHandler.*\n?")  # torch logs each failed collective
 _RESULT = pytest.StashKey[Any]()
 
 
@@ -127,7 +128,7 @@ class MarkedTests:
                 item.add_report_section(f"rank {rank}", stream, trial.text(rank, stream))
             for last in [each for each in reports if each.rank == rank][-1:]:
                 logs = (text for title, text in last.sections if title.startswith("Captured log"))
-                item.add_report_section(f"rank {rank}", "log", "\n".join(logs))
+                item.add_report_section(f"rank {rank}", "log", _ECHO.sub("", "\n".join(logs)))
                 properties = map(tuple, last.user_properties)
                 item.user_properties += [p for p in properties if p not in item.user_properties]
             warned += [each for each in trial.records(rank, "warnings") if each not in warned]

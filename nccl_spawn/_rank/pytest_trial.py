@@ -4,6 +4,7 @@ import atexit
 import multiprocessing
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from typing import Any
 import pytest
 from _pytest.runner import runtestprotocol
 
+from .._protocol import frames
+from .._protocol.messages import Frame
 from .._protocol.trials import Trial
 from .._system.pristine import time
 from . import current, failures, life, pytest_session
@@ -75,6 +78,11 @@ def _join_group(backend: str, rank: int) -> None:
     store.wait(["nccl_spawn/all joined"])
 
 
+def _where(error: BaseException) -> str:
+    steps = traceback.walk_tb(error.__traceback__)
+    return frames.where([Frame(frame.f_code.co_filename, line, "") for frame, line in steps])
+
+
 class _Runner:
     def __init__(self, me: current.CurrentRank, trial: Trial) -> None:
         self._me, self._rank, self._trial = me, me.spec.rank, trial
@@ -123,7 +131,7 @@ class _Runner:
             report.echo = (
                 "stop" if stopped else "peer" if failures.is_communication(error) else None
             )
-            report.where = failures.describe(error).where if report.echo else ""
+            report.where = _where(error)
             if self.error is None and not stopped:
                 life.fail_now(me, error)  # a teardown may wait for the peers
             self.error = self.error or error

@@ -14,7 +14,11 @@ def data():
     return DataLoader(TensorDataset(torch.randn(64, 4), torch.randn(64, 1)), 4, num_workers=1)
 
 
-def lightning(rank):
+def __getattr__(name):
+    """ddp_spawn pickles the model by its name. Only Lightning's tests pay for this import."""
+    if name != "Model":
+        raise AttributeError(name)
+    global Model
     import lightning as L
 
     class Model(L.LightningModule):
@@ -33,15 +37,21 @@ def lightning(rank):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.01)
 
+    return Model
+
+
+def lightning(rank, strategy="ddp"):
+    import lightning as L
+
     trainer = L.Trainer(
         accelerator="cpu",
         devices=2,
-        strategy="ddp",
+        strategy=strategy,
         max_steps=STEPS,
         logger=False,
         callbacks=[L.pytorch.callbacks.OnExceptionCheckpoint(".")],
     )
-    trainer.fit(Model(), data())
+    trainer.fit(__getattr__("Model")(), data())
     assert trainer.world_size == 2
 
 

@@ -1,0 +1,132 @@
+"""run(preload=)."""
+
+import json
+from signal import SIGINT, SIGKILL
+
+import pytest
+
+import nccl_spawn
+
+from harness import STOPPING
+
+
+def test_one_import_serves_many_calls_whose_ranks_are_fresh(python, write):
+    write("import events; events.emit('imported'); seen = []; value = 1", "heavy.py")
+    job = python("""
+        import json, multiprocessing, os, pathlib, nccl_spawn, torch, torch.distributed as dist
+
+        def work(rank, queue, tensors):
+            import heavy
+            heavy.seen.append(rank)
+            dist.init_process_group("gloo")
+            dist.all_reduce(total := torch.ones(1))
+            queue.put(rank)
+            for each in tensors:
+                each[rank] += 1
+            facts = len(heavy.seen), total.item(), heavy.value, os.environ.get("LEVEL")
+            return facts, torch.rand(1).item()
+
+        def call():
+            results = nccl_spawn.run(work, (queue, tensors), 2, preload=["torch", "heavy"])
+            print(json.dumps(results))
+            assert {queue.get(timeout=60), queue.get(timeout=60)} == {0, 1}
+
+        queue, tensors = multiprocessing.get_context("spawn").Queue(), torch.zeros(40, 2).unbind()
+        tensors = [each.clone() for each in tensors]  # more descriptors than one message holds
+        call(), call()
+        os.environ["LEVEL"] = "high"
+        call()
+        with open(pathlib.Path(__file__).with_name("heavy.py"), "a") as file:
+            file.write("; value = 22")
+        call()
+        assert all(each.tolist() == [4, 4] for each in tensors)
+    """)
+    assert (job.end(), job.err) == (0, ""), job
+    calls = [json.loads(line) for line in job.out.splitlines()]
+    expected = [[1, 2, 1, None]] * 2 + [[1, 2, 1, "high"], [1, 2, 22, "high"]]
+    assert [[facts for facts, _ in call] for call in calls] == [[each] * 2 for each in expected]
+    assert len({number for call in calls for _, number in call}) == 8
+    assert len(job.events("imported")) == 3
+
+
+def test_calls_from_threads_and_a_call_after_a_crash_and_after_the_warm_process_died(python):
+    job = python("""
+        import os, signal, nccl_spawn, psutil, events
+        from concurrent.futures import ThreadPoolExecutor
+
+        def call(work, modules=("json",)):
+            return nccl_spawn.run(work, nprocs=2, preload=modules)
+
+        with ThreadPoolExecutor(4) as pool:
+            lists = [["json"], ["csv"]] * 4
+            print(set(map(tuple, pool.map(lambda modules: call(abs, modules), lists))))
+        try:
+            call(lambda rank: rank and os.kill(os.getpid(), signal.SIGSEGV))
+        except Exception as error:
+            print(error)
+        warm = psutil.Process(call(lambda rank: os.getppid())[0])
+        warm.kill()
+        events.wait(lambda: warm.status() == "zombie")
+        print(call(abs))
+    """)
+    assert job.end() == 0, job
+    assert job.out.splitlines() == [
+        "{(0, 1)}",
+        "process 1 terminated with signal SIGSEGV",
+        "[0, 1]",
+    ]
+
+
+@pytest.mark.parametrize("signum", [SIGKILL, SIGINT])
+@pytest.mark.parametrize("moment", ["importing", "running", "idle"])
+def test_the_warm_process_ends_with_its_caller(python, write, moment, signum):
+    module = f"""
+        import events, subprocess
+        subprocess.run(["setsid", "-f", "sleep", "200"])
+        if {moment == "importing"}:
+            events.emit("ready")
+            events.block_in_native_code()
+    """
+    write(module, "heavy.py")
+    job = python(f"""
+        import events, nccl_spawn
+
+        def work(rank):
+            if {moment == "running"}:
+                events.emit("ready")
+                events.idle()
+
+        nccl_spawn.run(work, preload=["heavy"])
+        events.emit("ready")
+        events.idle()
+    """)
+    job.wait_for("ready", 1).signal(signum)
+    assert job.end(STOPPING) == 128 + signum
+
+
+def test_the_timeout_covers_the_import(python, write):
+    write("import events; events.idle()", "heavy.py")
+    job = python("import nccl_spawn; nccl_spawn.run(abs, preload=['heavy'], timeout=1)")
+    assert job.end() == 1
+    assert "TimeoutError: the job was stopped at its timeout of 1 s" in job.err
+
+
+@pytest.mark.parametrize(
+    ("module", "words"),
+    [
+        ("import nowhere", "importing heavy failed: ModuleNotFoundError"),
+        ("import os; os._exit(3)", "the process behind it has died"),
+        ("import events, threading; threading.Thread(target=events.idle).start()", "threads"),
+    ],
+)
+def test_an_import_that_cannot_be_forked_is_refused(python, write, module, words):
+    write(module, "heavy.py")
+    job = python("import nccl_spawn; nccl_spawn.run(print, preload=['heavy'])")
+    assert (job.end(STOPPING), job.out) == (1, "")
+    assert "preload is refused: " in job.err and words in job.err
+
+
+@pytest.mark.parametrize("preload", ["torch", [1], None])
+def test_preload_takes_a_list_of_names(preload):
+    with pytest.raises(TypeError, match="a list of names"):
+        nccl_spawn.run(abs, preload=preload)
