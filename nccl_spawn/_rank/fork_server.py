@@ -57,9 +57,7 @@ def main() -> NoReturn:
     if reply_to_rank := _serve(channel, Lifeline(order.owner, channel.fd)):
         in_new_rank()
         code = _become_rank(reply_to_rank)
-        if (
-            order.prepare
-        ):  # a test's rank has run its exit handlers, and need not unload its modules
+        if order.prepare:  # a test's rank has run its exit handlers, and need not unload modules
             os._exit(code)
         sys.exit(code)
     if order.prepare:  # else the exit handlers belong to the ranks
