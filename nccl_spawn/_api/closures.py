@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any, ClassVar
 
 from .._protocol.by_value import ValuePickler, is_definition, is_in_main
-from .pickled_calls import Call, in_rank
+from .pickled_calls import Deferred, in_rank
 
 
 class _Late:
@@ -38,18 +38,20 @@ class ClosurePickler(ValuePickler):
         self._depth = 0  # of functions and classes around what is being pickled
         self._definitions: list[object] = []
         self._files: set[str] = set()
-        self._copies: dict[int, tuple[object, Call]] = {}
+        self._copies: dict[int, tuple[object, Deferred]] = {}
 
     def dump_call(self, function: object, arguments: object) -> None:
         """The arguments go first, so that a tensor which is also captured is shared as they are."""
         context = _Late(lambda: (self._definitions[:], self._sources()))
-        self.dump(Call(in_rank("captured", "arrive"), arguments, self._captured(function), context))
+        self.dump(
+            Deferred(in_rank("captured", "arrive"), arguments, self._captured(function), context)
+        )
 
-    def _captured(self, value: object) -> Call:
+    def _captured(self, value: object) -> Deferred:
         def go(step: int) -> None:
             self._depth += step
 
-        return Call(operator.getitem, (_Late(lambda: go(1)), value, _Late(lambda: go(-1))), 1)
+        return Deferred(operator.getitem, (_Late(lambda: go(1)), value, _Late(lambda: go(-1))), 1)
 
     def _sources(self) -> dict[str, list[str]]:
         """Those of a notebook's cells."""
@@ -71,11 +73,11 @@ class ClosurePickler(ValuePickler):
             return (*reduced[:2], self._captured(reduced[2]), *reduced[3:])
         return reduced
 
-    def _copy(self, storage: Any) -> Call:
+    def _copy(self, storage: Any) -> Deferred:
         """One for all views of it. It is kept, so that its address is not reused."""
         if storage._cdata not in self._copies:
             on_cpu = storage.cpu()
             data = bytes((ctypes.c_char * on_cpu.nbytes()).from_address(on_cpu.data_ptr()))
-            copy = Call(in_rank("captured", "storage_of"), data, str(storage.device))
+            copy = Deferred(in_rank("captured", "storage_of"), data, str(storage.device))
             self._copies[storage._cdata] = storage, copy
         return self._copies[storage._cdata][1]

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 
-class Call:
+class Deferred:
     """Unpickles as the result of a call."""
 
     def __init__(self, function: Any, *arguments: object) -> None:
@@ -17,6 +17,6 @@ class Call:
         raise TypeError("only for pickling")  # which insists that a function be callable
 
 
-def in_rank(module: str, name: str) -> Call:
+def in_rank(module: str, name: str) -> Deferred:
     """A name of `_rank/`. The supervisor imports none of the rank's code."""
-    return Call(getattr, Call(import_module, f"nccl_spawn._rank.{module}"), name)
+    return Deferred(getattr, Deferred(import_module, f"nccl_spawn._rank.{module}"), name)

@@ -20,7 +20,7 @@ from .._system.descriptors import file_holding
 from .._system.interpreter import PACKAGE_ROOT
 from .._system.terminal import owns_terminal
 from .._system.tree import Marker
-from .pickled_calls import Call, in_rank
+from .pickled_calls import Deferred, in_rank
 
 if TYPE_CHECKING:
     from .warm import Warm
@@ -48,14 +48,14 @@ class _Name(str):
     `__main__` again. That import takes seconds and may start processes.
     """
 
-    begin: Callable[[], Call] | None
+    begin: Callable[[], Deferred] | None
 
     def __reduce__(self) -> Any:
         begin, self.begin = self.begin, None
         if begin is None:
             return str, (str(self),)
         # The caller's sys.path has not been applied yet, and replaces this addition.
-        find_us = Call(exec, f"import sys; sys.path.append({PACKAGE_ROOT!r})", {})
+        find_us = Deferred(exec, f"import sys; sys.path.append({PACKAGE_ROOT!r})", {})
         return operator.getitem, ((str(self), find_us, begin()), 0)
 
 
@@ -140,7 +140,7 @@ class Spawner:
                 target=in_rank("function", "main"), args=(payload, *options), daemon=self._daemon
             )
             process.name = _Name(process.name)
-            process.name.begin = lambda: Call(
+            process.name.begin = lambda: Deferred(
                 in_rank("function", "begin_while_unpickling"),
                 spec,
                 [reduction.DupFd(fd) for fd in rank.fds],

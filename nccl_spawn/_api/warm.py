@@ -25,7 +25,7 @@ from .._system.process import Process
 from .._system.stamps import Stamps
 from .._system.titles import command_line
 from .function_job import CURRENT_TEST
-from .pickled_calls import Call, in_rank
+from .pickled_calls import Deferred, in_rank
 
 _ANSWER_WAIT = 30.0
 _STATUS_WAIT = 1.0  # on the supervisor's thread, which has deadlines to keep
@@ -42,8 +42,8 @@ class _Descriptors:
         self.fds.append(fd)
         return len(self.fds) - 1
 
-    def DupFd(self, index: int) -> Call:
-        return Call(in_rank("fork_server", "Inherited"), index)
+    def DupFd(self, index: int) -> Deferred:
+        return Deferred(in_rank("fork_server", "Inherited"), index)
 
 
 class Warm:
@@ -54,7 +54,7 @@ class Warm:
         modules: Sequence[str],
         environment: Mapping[str, str],
         timeout: float | None = None,
-        prepare: Call | None = None,
+        prepare: Deferred | None = None,
         output: int | None = None,
     ) -> None:
         """Wait for its imports. Raise UsageError if they fail, or make a fork unsafe."""

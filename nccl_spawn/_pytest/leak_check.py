@@ -18,7 +18,7 @@ from .._system.descriptors import anonymous_file
 from .._system.guardian import Guardian
 from .._system.sweep import Leftover
 from .._system.tree import Marker, Tree
-from .suspects import Leaks, Starter, Suspects, is_helper
+from .suspects import Leaks, Origin, Suspects, is_helper
 
 LEFTOVERS = pytest.StashKey[tuple[Leftover, ...]]()  # of a marked test's job, already ended
 _FOR_WORKERS = "nccl_spawn_leaks"
@@ -36,16 +36,14 @@ class _AfterExitHandlers:
             self._work()
 
 
-def _text(starter: Starter, processes: tuple[Leftover, ...]) -> str:
-    who = f"its fixture {starter.fixture!r}" if starter.fixture else "the test"
-    who = who if starter.nodeid else "an import or a hook"
+def _text(origin: Origin, processes: tuple[Leftover, ...]) -> str:
+    who = f"its fixture {origin.fixture!r}" if origin.fixture else "the test"
+    who = who if origin.nodeid else "an import or a hook"
     return f"{who} left processes behind:{last_screen.processes(processes)}"
 
 
-def _starter(item: pytest.Item, fixture: str = "") -> Starter:
-    return Starter(
-        item.nodeid, item.location, fixture, bool(item.get_closest_marker("allow_leaks"))
-    )
+def _origin(item: pytest.Item, fixture: str = "") -> Origin:
+    return Origin(item.nodeid, item.location, fixture, bool(item.get_closest_marker("allow_leaks")))
 
 
 def _close_pipes() -> None:
@@ -82,9 +80,9 @@ class LeakCheck:
         node.workerinput[_FOR_WORKERS] = self._late
 
     def _put_off(self, leaks: Leaks) -> None:
-        for starter, processes in leaks.items():
+        for origin, processes in leaks.items():
             with open(self._late, "a", encoding="ascii") as file:
-                file.write(json.dumps([*starter[:2], _text(starter, processes)]) + "\n")
+                file.write(json.dumps([*origin[:2], _text(origin, processes)]) + "\n")
 
     def _take_late(self) -> list[Any]:
         if self._is_worker:
@@ -97,7 +95,7 @@ class LeakCheck:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         self._session = session
-        self._suspects.note(Starter())
+        self._suspects.note(Origin())
         try:
             return (yield)
         finally:
@@ -115,12 +113,12 @@ class LeakCheck:
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
         if fixturedef.scope == "function" or self._item is None:
             return (yield)
-        self._suspects.note(_starter(self._item), self._keepers(self._item))
+        self._suspects.note(_origin(self._item), self._keepers(self._item))
         self._fixtures.add(fixturedef)
         try:
             return (yield)
         finally:
-            self._suspects.note(_starter(self._item, fixturedef.argname), (fixturedef,))
+            self._suspects.note(_origin(self._item, fixturedef.argname), (fixturedef,))
 
     def _keepers(self, item: Any) -> tuple[Any, ...]:
         """The test's fixtures of wider scope that gave it something, as a factory does."""
@@ -138,14 +136,14 @@ class LeakCheck:
         report = yield
         if report.when != "teardown":
             return report
-        starter = _starter(item)
-        self._suspects.note(starter, self._keepers(item))
+        origin = _origin(item)
+        self._suspects.note(origin, self._keepers(item))
         leaks = self._suspects.dropped()
-        swept = () if starter.is_exempt else item.stash.get(LEFTOVERS, ())
+        swept = () if origin.is_exempt else item.stash.get(LEFTOVERS, ())
         if swept := tuple(each for each in swept if not self._suspects.is_allowed(each.command)):
-            leaks[starter] = leaks.get(starter, ()) + swept
-        if self._fails and starter in leaks and not report.failed:
-            report.outcome, report.longrepr = "failed", _text(starter, leaks.pop(starter))
+            leaks[origin] = leaks.get(origin, ()) + swept
+        if self._fails and origin in leaks and not report.failed:
+            report.outcome, report.longrepr = "failed", _text(origin, leaks.pop(origin))
             vars(report).pop("wasxfail", None)
         self._put_off(leaks)
         return report

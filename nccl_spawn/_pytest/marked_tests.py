@@ -14,7 +14,7 @@ from typing import Any
 import pytest
 
 from .._api.function_job import CURRENT_TEST
-from .._api.pickled_calls import Call, in_rank
+from .._api.pickled_calls import Deferred, in_rank
 from .._api.warm import Warm
 from .._protocol.trials import Invocation, Trial, names_of
 from .._report import last_screen
@@ -84,7 +84,7 @@ class MarkedTests:
         self.pytest_sessionfinish()
         if self._collects:
             try:
-                prepare = Call(partial, in_rank("pytest_session", "warm_up"), self._invocation)
+                prepare = Deferred(partial, in_rank("pytest_session", "warm_up"), self._invocation)
                 self._warm = Warm(_MODULES, self._environment, None, prepare, DEVNULL)
             except UsageError as error:
                 self._collects = False

@@ -18,7 +18,7 @@ from . import handles
 _ON_ITS_WAY = 2.0  # for a process that was told to end, and not waited for
 
 
-class Starter(NamedTuple):
+class Origin(NamedTuple):
     nodeid: str = ""  # none: an import or a hook
     location: tuple[str, int | None, str] = ("", None, "")
     fixture: str = ""
@@ -26,11 +26,11 @@ class Starter(NamedTuple):
 
 
 class _Suspect(NamedTuple):
-    starter: Starter
+    origin: Origin
     keepers: tuple[Any, ...]  # fixtures that may know it by other means than its handle
 
 
-Leaks = dict[Starter, tuple[Leftover, ...]]
+Leaks = dict[Origin, tuple[Leftover, ...]]
 
 
 def is_helper(process: Process) -> bool:
@@ -48,10 +48,10 @@ class Suspects:
         self._suspects: dict[Process, _Suspect] = {}
         self._needs_collection = False
 
-    def note(self, starter: Starter, keepers: tuple[Any, ...] = ()) -> None:
-        """What has appeared since the last call is this starter's, even in another's pool."""
+    def note(self, origin: Origin, keepers: tuple[Any, ...] = ()) -> None:
+        """What has appeared since the last call is this origin's, even in another's pool."""
         self._members = self._tree.members()
-        known, new = self._suspects, _Suspect(starter, keepers)
+        known, new = self._suspects, _Suspect(origin, keepers)
         self._suspects = {process: known.get(process, new) for process in self._members}
         self._needs_collection |= not self._suspects.keys() <= known.keys()
 
@@ -66,9 +66,9 @@ class Suspects:
         pids = handles.dropped()
 
         def is_dropped(process: Process) -> bool:
-            starter, keepers = self._suspects[process]
+            origin, keepers = self._suspects[process]
             is_kept = any(each.cached_result for each in keepers)
-            return process.pid in pids and bool(starter.nodeid) and not is_kept
+            return process.pid in pids and bool(origin.nodeid) and not is_kept
 
         return self._condemn(is_dropped)
 
@@ -80,23 +80,23 @@ class Suspects:
         def is_detached(process: Process) -> bool:
             *_, top = self._line(process)
             is_ours = self._members[top].parent == os.getpid()
-            return top == process and not is_ours and bool(self._suspects[process].starter.nodeid)
+            return top == process and not is_ours and bool(self._suspects[process].origin.nodeid)
 
-        for starter, more in self._condemn(is_detached).items():
-            leaks[starter] = leaks.get(starter, ()) + more
+        for origin, more in self._condemn(is_detached).items():
+            leaks[origin] = leaks.get(origin, ()) + more
         return leaks
 
     def awaited(self) -> Leaks:
-        self.note(Starter())
+        self.note(Origin())
         pids = handles.awaited_at_exit()
         return self._condemn(lambda process: process.pid in pids, ends_exempt=True)
 
     def remaining(self) -> Leaks:
-        self.note(Starter())
+        self.note(Origin())
         return self._condemn(lambda process: True)
 
     def are_gone(self) -> bool:
-        self.note(Starter())
+        self.note(Origin())
         return all(map(is_helper, self._members))
 
     def _collect_garbage(self) -> None:
@@ -117,7 +117,7 @@ class Suspects:
 
     def _is_exempt(self, process: Process) -> bool:
         return any(
-            self._suspects[each].starter.is_exempt or self.is_allowed(" ".join(each.argv()))
+            self._suspects[each].origin.is_exempt or self.is_allowed(" ".join(each.argv()))
             for each in self._line(process)
             if not is_helper(each)
         )
@@ -134,11 +134,11 @@ class Suspects:
         family = {each for each in self._members if not doomed.isdisjoint(self._line(each))}
         leaks: Leaks = {}
         for process in sorted(family):
-            starter = self._suspects[process].starter
+            origin = self._suspects[process].origin
             if process.stat() and not is_helper(process) and not self._is_exempt(process):
-                leaks[starter] = leaks.get(starter, ()) + describe([process])
+                leaks[origin] = leaks.get(origin, ()) + describe([process])
         for process in family:  # each is told of once
-            self._suspects[process] = _Suspect(Starter(is_exempt=True), ())
+            self._suspects[process] = _Suspect(Origin(is_exempt=True), ())
         if family and self._ends_leaks:
             sweep(self._tree, lambda process: process not in family)
         return leaks
