@@ -135,7 +135,7 @@ def _stop(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps(ending, indent=2))
     for gpu in ending["gpus"]:
-        say(f"GPU {gpu['number']} {gpu['state']}" + f" ({gpu['detail']})" * bool(gpu["detail"]))
+        say(wording.gpu(gpu["number"], gpu["state"], gpu["detail"]))
     for each in ending["survivors"]:
         say(f"pid {each['pid']} has outlived SIGKILL: {each['command']}")
     for doubt in ending["doubts"]:

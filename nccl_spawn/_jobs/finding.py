@@ -15,7 +15,7 @@ import psutil
 from .._protocol import visits
 from .._protocol.visits import JobId
 from .._system.guardian import Guard
-from .._system.process import Process
+from .._system.process import Process, read
 from .._system.tree import Tree
 from .asking import Summary, Visit
 
@@ -105,6 +105,5 @@ def _guards() -> Iterator[tuple[Guard, int]]:
 
 def _shares_our_pids(pid: int) -> bool:
     """In a container, the launcher's pid that a guardian names is not the one that we would see."""
-    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
-        return all(len(line.split()) == 2 for line in status if line.startswith(b"NSpid:"))
-    return False
+    lines = read(pid, "status").splitlines()
+    return bool(lines) and all(len(each.split()) == 2 for each in lines if each[:6] == b"NSpid:")

@@ -38,7 +38,7 @@ def summary(facts: Facts, state: State, now: Condition, monotonic: float) -> dic
         "nprocs": state.rules.nprocs,
         "restarts": state.restarts,
         "command": shlex.join([os.path.basename(program), *arguments])[: visits.LONGEST_COMMAND],
-        "log_folder": facts.log_folder and os.path.abspath(facts.log_folder),
+        "log_folder": facts.log_folder,
         "is_command": facts.is_command,
         "first_rank": state.number(0),
         "pids": [rank.pid if rank.alive else None for rank in state.ranks],

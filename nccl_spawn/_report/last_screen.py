@@ -105,10 +105,7 @@ def _show_clean_up(outcome: Outcome, console: Console) -> None:
     elif killed:
         console.say(f"{wording.ranks(killed)} had to be killed")
     if outcome.gpus:
-        parts = (
-            f"GPU {gpu.number} {gpu.state}" + f" ({gpu.detail})" * bool(gpu.detail)
-            for gpu in outcome.gpus
-        )
+        parts = (wording.gpu(gpu.number, gpu.state, gpu.detail) for gpu in outcome.gpus)
         console.say(f"memory: {', '.join(parts)}")
 
 

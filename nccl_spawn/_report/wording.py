@@ -34,6 +34,10 @@ def group(key: GroupKey) -> str:
     return f"the default {backend} group" if name == "0" else f"{backend} group {name}"
 
 
+def gpu(number: int, state: str, detail: str) -> str:
+    return f"GPU {number} {state}" + f" ({detail})" * bool(detail)
+
+
 def printable(text: str, limit: int = 300) -> str:
     """Escape what could move the cursor or forge a line: others choose their command lines."""
     shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
