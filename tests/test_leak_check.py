@@ -57,7 +57,7 @@ HANGS = """
 
 
 OWNED = """
-    import atexit, gc, multiprocessing, os, signal, subprocess, sys, time, types, pytest
+    import atexit, multiprocessing, os, signal, subprocess, types, unittest, pytest
     from concurrent.futures import ProcessPoolExecutor
     from torch.utils.data import DataLoader
 
@@ -118,6 +118,20 @@ OWNED = """
     @twice
     def test_a_pool_that_ends_at_exit(round):
         assert kept.setdefault("pool", ProcessPoolExecutor(1)).submit(abs, -1).result() == 1
+
+    def test_a_manager_that_ends_at_exit():
+        kept["manager"] = multiprocessing.Manager()
+
+    class TestEndedByPid(unittest.TestCase):
+        @classmethod
+        def tearDownClass(cls):
+            os.kill(kept["pid"], signal.SIGKILL)
+
+        def test_first(self):
+            kept["pid"] = subprocess.Popen(["sleep", "103"]).pid
+
+        def test_second(self):
+            assert b"sleep" in open(f"/proc/{kept['pid']}/cmdline", "rb").read()
 
     def test_a_child_that_an_exit_handler_ends():
         atexit.register(subprocess.Popen(["sleep", "102"]).kill)
@@ -262,7 +276,7 @@ def test_what_a_wider_fixture_leaves_fails_the_run(run_pytest):
 def test_a_process_that_its_owner_ends_in_time_is_no_leak(run_pytest):
     job = run_pytest(OWNED, "--fail-on-leak")
     assert (job.end(), errors(job)) == (0, []), job
-    assert "15 passed" in job.out and "nccl_spawn:" not in job.err
+    assert "18 passed" in job.out and "nccl_spawn:" not in job.err
 
 
 @pytest.mark.clients

@@ -48,7 +48,7 @@ def test_each_test_has_one_result_and_the_right_one(run_pytest, flags):
     found = results(job)
     assert [(name, text) for name, kind, text in found if kind != name.split("_")[1]] == []
     texts = {name.removeprefix("test_"): text for name, _, text in found}
-    assert len(texts) == len(found) == 31
+    assert len(texts) == len(found) == 38
 
     for name, expected in {
         "failed_by_an_assertion": [
@@ -64,6 +64,9 @@ def test_each_test_has_one_result_and_the_right_one(run_pytest, flags):
         "failed_by_leaving_early": ["rank 0 left early"],
         "failed_by_its_timeout": ["timeout of 0.5 s"],
         "failed_although_a_peer_skips": ["ValueError: later"],
+        "failed_although_a_peer_raises_the_named_error": ["ValueError: later"],
+        "failed_by_a_teardown_that_waits_after_a_skip": ["deadlock", "rank 1 had skipped"],
+        "failed_in_two_subtests": ["(case=1)", "(case=2)"],
         "skipped_for_want_of_gpus": ["needs 2 GPUs"],
         "error_of_a_mistyped_keyword": ["not nproc"],
         "passed_last_and_leaves_a_process": ["sleep 200"],
@@ -99,6 +102,38 @@ def test_pytests_own_process_passes_on_neither_its_state_nor_its_threads(run_pyt
             assert "torch" not in sys.modules
     """)
     assert job.end() == 0, job
+
+
+def test_a_conftests_hooks_start_before_any_test_and_see_the_result(run_pytest, write):
+    hooks = """
+        import os, events, pytest
+
+        def pytest_sessionstart(session):
+            is_warm = session.config.pluginmanager.has_plugin("nccl_spawn-rank")
+            events.emit("hook", said=f"start, {is_warm}")
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport(item, call):
+            report = yield
+            if call.when == "call" and "RANK" not in os.environ:
+                assert set(item.fixturenames) <= set(item.funcargs)
+                events.emit("hook", said=f"{report.outcome}, {bool(call.excinfo)}")
+            return report
+    """
+    write(hooks, "conftest.py")
+    job = run_pytest("""
+        import pytest
+
+        def test_plain():
+            pass
+
+        @pytest.mark.nccl_spawn(nprocs=1)
+        def test_marked(tmp_path):
+            assert not tmp_path
+    """)
+    assert job.end() == 1, job
+    said = [each["said"] for each in job.events("hook")]
+    assert said == ["start, False", "start, True", "passed, False", "failed, True"], job
 
 
 def test_a_module_that_makes_a_fork_unsafe_is_imported_by_each_rank(run_pytest):

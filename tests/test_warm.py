@@ -1,6 +1,7 @@
 """run(preload=)."""
 
 import json
+import sys
 from signal import SIGINT, SIGKILL
 
 import pytest
@@ -130,3 +131,16 @@ def test_an_import_that_cannot_be_forked_is_refused(python, write, module, words
 def test_preload_takes_a_list_of_names(preload):
     with pytest.raises(TypeError, match="a list of names"):
         nccl_spawn.run(abs, preload=preload)
+
+
+@pytest.mark.parametrize("entry", ["run", "flag"])
+def test_each_rank_reads_a_preloaded_file_for_itself(python, spawn, write, entry):
+    write("file = open(__file__, 'rb', buffering=0); file.seek(7)", "opens.py")
+    check = "import opens; assert opens.file.read(4) == b'open'"
+    if entry == "run":
+        call = f"nccl_spawn.run(lambda rank: exec({check!r}), nprocs=2, preload=['opens'])"
+        job = python(f"import nccl_spawn; {call}")
+    else:
+        flags = "--nproc-per-node=2", "--preload=opens"
+        job = spawn([sys.executable, "-m", "nccl_spawn", *flags, write(check, "reads.py")])
+    assert job.end() == 0, job

@@ -1,6 +1,7 @@
 """--fail-on-leak and --warn-on-leak. pytest's process has a marker, which children inherit."""
 
 import atexit
+import inspect
 import json
 import os
 import resource
@@ -44,6 +45,16 @@ def _text(origin: Origin, processes: tuple[Leftover, ...]) -> str:
 
 def _origin(item: pytest.Item, fixture: str = "") -> Origin:
     return Origin(item.nodeid, item.location, fixture, bool(item.get_closest_marker("allow_leaks")))
+
+
+def _may_own(fixture: Any) -> bool:
+    """Whether it gave the test something, as a factory does, or has a teardown that comes soon."""
+    if not fixture.cached_result:
+        return False
+    if fixture.scope in ("class", "module") and inspect.isgeneratorfunction(fixture.func):
+        return True
+    is_pytests = fixture.func.__module__.startswith("_pytest.")
+    return fixture.cached_result[0] is not None and not is_pytests
 
 
 def _close_pipes() -> None:
@@ -121,14 +132,8 @@ class LeakCheck:
             self._suspects.note(_origin(self._item, fixturedef.argname), (fixturedef,))
 
     def _keepers(self, item: Any) -> tuple[Any, ...]:
-        """The test's fixtures of wider scope that gave it something, as a factory does."""
         used = getattr(getattr(item, "_request", None), "_fixture_defs", {}).values()
-        return tuple(
-            each
-            for each in self._fixtures.intersection(used)
-            if each.cached_result and each.cached_result[0] is not None
-            if not each.func.__module__.startswith("_pytest.")
-        )
+        return tuple(each for each in self._fixtures.intersection(used) if _may_own(each))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -156,8 +161,12 @@ class LeakCheck:
             return
         # Pools and the like are ended by exit handlers, which run after pytest has returned.
         self._tell_late()
-        util.Finalize(None, lambda: self._put_off(self._suspects.awaited()), exitpriority=0)
+        util.Finalize(None, self._before_the_joins, exitpriority=0)
         _AfterExitHandlers(self._at_exit)
+
+    def _before_the_joins(self) -> None:
+        util._run_finalizers(0)  # type: ignore[attr-defined]  # such as a Manager's
+        self._put_off(self._suspects.awaited())
 
     def _at_exit(self) -> None:
         if not self._suspects.are_gone():

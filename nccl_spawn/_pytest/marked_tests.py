@@ -12,6 +12,7 @@ from subprocess import DEVNULL
 from typing import Any
 
 import pytest
+from _pytest.skipping import xfailed_key
 
 from .._api.function_job import CURRENT_TEST
 from .._api.pickled_calls import Deferred, in_rank
@@ -64,9 +65,11 @@ class MarkedTests:
         self._environment.pop(CURRENT_TEST, None)
         self._warm: Warm | None = None
         self._collects = True
+        self._has_begun = False
         for item in items:
             vars(item).update(setup=partial(self._check, item), teardown=lambda: None)
-            vars(item).update(runtest=partial(self._run, item))
+            vars(item).update(runtest=partial(self._run, item), fixturenames=[])
+            item.stash[_RESULT] = None
 
     @cached_property
     def _invocation(self) -> Invocation:
@@ -115,9 +118,11 @@ class MarkedTests:
         if outcome.leftovers:
             listed = last_screen.processes(outcome.leftovers)
             print(f"nccl_spawn: warning: ended what the test left behind:{listed}", file=sys.stderr)
-        item.stash[_RESULT] = one_result.choose(reports, outcome)
-        if item.stash[_RESULT] is None:
+        chosen = item.stash[_RESULT] = one_result.choose(reports, outcome)
+        if chosen is None:
             pytest.fail(one_result.account(reports, outcome, str(transcript)), pytrace=False)
+        if chosen.failed:
+            pytest.fail(chosen.longreprtext, pytrace=False)
 
     def _carry_over(self, item: pytest.Item, trial: Trial, nprocs: int) -> list[Any]:
         """Output, warnings and properties. Returns the ranks' reports."""
@@ -151,8 +156,19 @@ class MarkedTests:
         )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        """The warm process runs the hooks of a session's start, which may clear a test's output."""
+        if not self._has_begun:
+            self._has_begun = True
+            with suppress(UsageError, OSError):  # each marked test will fail with it
+                self._warm_process()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
+        if _RESULT in item.stash:  # the ranks have applied its xfail, which excuses nothing else
+            item.stash[xfailed_key] = None
         if chosen := item.stash.get(_RESULT, None):
             item.stash[_RESULT] = None
             report.outcome, report.longrepr = chosen.outcome, chosen.longrepr

@@ -10,7 +10,7 @@ from .._policy.outcome import Blame, Outcome
 from .._protocol.trials import Trial
 from .._report import last_screen, wording
 
-Report = Any  # a TestReport, with its `rank`, the time `at`, and whose `echo` it is, if anyone's
+Report = Any  # a TestReport, with its `rank`, `subtest`, the time `at`, and whose `echo` it is
 
 
 def reports_of(trial: Trial, nprocs: int) -> list[Report]:
@@ -63,9 +63,8 @@ def _follows_from(left: set[int], reports: Sequence[Report], outcome: Outcome) -
 def _with_the_others(failed: list[Report], reports: Sequence[Report], outcome: Outcome) -> Report:
     alike = defaultdict(list)
     for report in failed:
-        alike[report.when, str(getattr(report.longrepr, "reprcrash", report.longrepr))].append(
-            report
-        )
+        error = str(getattr(report.longrepr, "reprcrash", report.longrepr))
+        alike[report.when, report.subtest, error].append(report)
     first, *others = alike.values()
     lines = [f"{_who(first)} failed"]
     accounted = {each.rank for each in failed}
@@ -89,7 +88,8 @@ def _with_the_others(failed: list[Report], reports: Sequence[Report], outcome: O
 
 def _who(alike: list[Report]) -> str:
     who = wording.ranks({each.rank for each in alike})
-    return f"{who} (in teardown)" if alike[0].when == "teardown" else who
+    part = "teardown" if alike[0].when == "teardown" else alike[0].subtest
+    return f"{who} (in {wording.printable(part)})" if part else who
 
 
 def account(reports: Sequence[Report], outcome: Outcome, transcript: str) -> str:
@@ -98,7 +98,10 @@ def account(reports: Sequence[Report], outcome: Outcome, transcript: str) -> str
         early = (each.rank for each in outcome.ranks if not _has_ended(each.rank, reports))
         return f"{wording.ranks(early)} exited before the end of the test"
     headline = wording.inert(last_screen.headline(outcome))
-    return "\n".join([headline, *(line for line in transcript.split("\n") if line != headline)])
+    lines = [headline, *(line for line in transcript.split("\n") if line != headline)]
+    if skipped := {each.rank for each in reports if each.skipped and not each.echo}:
+        lines.append(f"{wording.ranks(skipped)} had skipped or xfailed")
+    return "\n".join(lines)
 
 
 def places(reports: Sequence[Report]) -> str:

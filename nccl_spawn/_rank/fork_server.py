@@ -18,7 +18,7 @@ from .._system.lifeline import Lifeline
 from .._system.signals import PASSED, STOPS
 from .._system.titles import set_title
 from . import current, preloading
-from .patches import random_seeds
+from .patches import random_seeds, read_files
 
 # What every rank would import for itself.
 _OUR_OWN = [f"{__package__}.{name}" for name in ("function", "captured", "results")]
@@ -55,6 +55,7 @@ def main() -> NoReturn:
     reply.close()
     gc.freeze()  # else each rank's collector copies the pages of every imported object
     if reply_to_rank := _serve(channel, Lifeline(order.owner, channel.fd)):
+        read_files.reopen()
         in_new_rank()
         code = _become_rank(reply_to_rank)
         if order.prepare:  # a test's rank has run its exit handlers, and need not unload modules

@@ -11,7 +11,7 @@ from .._protocol.settings import ROOM
 from .._system.lifeline import Lifeline
 from .._system.titles import set_title
 from . import preloading, script
-from .patches import listed_environment, random_seeds
+from .patches import listed_environment, random_seeds, read_files
 
 
 def main() -> None:
@@ -76,5 +76,6 @@ def _become_rank(spec: Spec, program: Script, fds: list[int]) -> None:
         os.dup2(fd, number)
         os.close(fd)
     random_seeds.renew()
+    read_files.reopen()
     listed_environment.install(spec.environment)
     script.run(spec, program, RankFds(*own), add_path=False)

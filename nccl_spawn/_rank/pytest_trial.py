@@ -83,6 +83,10 @@ def _where(error: BaseException) -> str:
     return frames.where([Frame(frame.f_code.co_filename, line, "") for frame, line in steps])
 
 
+def _names_its_error(item: pytest.Item) -> bool:
+    return any(mark.kwargs.get("raises") for mark in item.iter_markers("xfail"))
+
+
 class _Runner:
     def __init__(self, me: current.CurrentRank, trial: Trial) -> None:
         self._me, self._rank, self._trial = me, me.spec.rank, trial
@@ -121,7 +125,9 @@ class _Runner:
             loop_watch.uninstall()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
         at, report = time.monotonic(), (yield)
         error, me = call.excinfo and call.excinfo.value, self._me
         report.at, report.echo = at, None
@@ -132,13 +138,17 @@ class _Runner:
                 "stop" if stopped else "peer" if failures.is_communication(error) else None
             )
             report.where = _where(error)
+            if not (report.echo or report.failed) and _names_its_error(item):
+                return report  # as after a skip, the peers go on: they may fail in another way
             if self.error is None and not stopped:
                 life.fail_now(me, error)  # a teardown may wait for the peers
             self.error = self.error or error
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._trial.record(self._rank, "reports", **report._to_json())
+        subtest = report.head_line if hasattr(report, "context") else None
+        if not subtest or hasattr(report, "where"):  # a subtest's skip is not the test's
+            self._trial.record(self._rank, "reports", subtest=subtest, **report._to_json())
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":

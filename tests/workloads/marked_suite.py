@@ -22,6 +22,8 @@ FOLDER = tempfile.TemporaryDirectory()
 atexit.register(events.emit, "module's exit handler")
 random.seed(7)
 state = []
+SOURCE = open(__file__, "rb", buffering=0)  # noqa: SIM115
+SOURCE.seek(3)
 
 
 def gathered(value):
@@ -54,6 +56,7 @@ def test_passed_at_each_size(term, request):
 @pytest.mark.parametrize("round", [0, 1])
 def test_passed_with_no_state_from_before(round, wide, tmp_path):
     assert (state, os.environ.get("LEFT"), os.listdir(FOLDER.name)) == ([], None, [])
+    assert SOURCE.read(6) == b"Marked"
     state.append(round)
     os.environ["LEFT"] = "over"
     assert gathered(tmp_path) == [tmp_path] * 2 and not list(tmp_path.iterdir())
@@ -170,6 +173,35 @@ def test_xfailed_on_one_rank():
     assert dist.get_rank()
 
 
+@pytest.mark.xfail(raises=KeyError)
+def test_xfailed_on_one_rank_by_the_named_error():
+    if dist.get_rank():
+        raise KeyError
+    dist.barrier()
+
+
+@pytest.mark.xfail(raises=KeyError)
+def test_failed_although_a_peer_raises_the_named_error():
+    if dist.get_rank() == 0:
+        events.emit("raises")
+        raise KeyError
+    events.wait_for("raises")
+    time.sleep(0.5)
+    raise ValueError("later")
+
+
+@pytest.mark.xfail
+def test_failed_by_a_crash_although_expected_to_fail():
+    os.abort()
+
+
+def test_failed_by_a_teardown_that_waits_after_a_skip(request):
+    request.addfinalizer(dist.barrier)
+    if dist.get_rank():
+        pytest.skip("not here")
+    dist.recv(torch.ones(1), 1)
+
+
 def test_xfailed_by_a_call():
     pytest.xfail("known")
 
@@ -183,6 +215,7 @@ def test_error_of_a_fixture(broken):
     pass
 
 
+@pytest.mark.xfail
 @pytest.mark.nccl_spawn(nproc=2)
 def test_error_of_a_mistyped_keyword():
     pass
@@ -202,6 +235,19 @@ class TestCase(unittest.TestCase):
 
     def test_failed_as_a_method(self):
         self.assertEqual(dist.get_rank(), 0)
+
+    def test_passed_with_a_skipped_subtest(self):
+        with self.subTest():
+            self.skipTest("no GPU")
+
+    def test_failed_by_leaving_early_after_a_skipped_subtest(self):
+        self.test_passed_with_a_skipped_subtest()
+        test_failed_by_leaving_early()
+
+    def test_failed_in_two_subtests(self):
+        for case in range(3):
+            with self.subTest(case=case):
+                self.assertFalse(case and dist.get_rank())
 
 
 def test_passed_last_and_leaves_a_process():
