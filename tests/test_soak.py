@@ -63,3 +63,8 @@ def test_a_short_soak_of_hangs(backend):
     with ThreadPoolExecutor(2) as pool:
         results = pool.map(lambda batch: soak_hangs.run(batch, backend), [plans[:6], plans[6:]])
     assert [problem for batch in results for problem in batch if problem] == []
+
+
+@pytest.mark.sim
+def test_a_message_that_overtakes_a_collective_does_not_hide_its_deadlock(sim):
+    assert soak_hangs.run([soak_hangs.draw(886)], sim) == [None]

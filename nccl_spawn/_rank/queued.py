@@ -112,7 +112,8 @@ class _Queue:
         status = self._status.get(self._books[call.book])
         if call.message or status is None:  # messages on other routes may have overtaken it
             return False
-        return call.collectives < status.ended and not 0 < status.ended <= call.transfers
+        # A number that may be a message's proves nothing: a later one can overtake it too.
+        return status.ended > max(call.collectives, call.book.transfers)
 
     def _is_open(self, call: Call) -> bool:
         """Whether NCCL's status proves it, although that mixes two numberings."""
