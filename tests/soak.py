@@ -137,6 +137,13 @@ def is_rank(process):
     return False
 
 
+def has_left_the_shell(job):
+    """Until then a SIGQUIT would be lost, since bash ignores it."""
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(job.pid).name() != "bash"
+    return True
+
+
 def has_our_handlers(job):
     """Whether the launcher blocks or catches SIGTERM, which Python alone does not."""
     with suppress(OSError):
@@ -227,6 +234,7 @@ def run(seed, env=None):
             bystander = psutil.Process(
                 int(until(lambda: path.exists() and path.read_text(), "bash"))
             )
+            until(lambda: has_left_the_shell(job), "the launcher")
             problem = play(job, scenario, bystander)
             return problem and f"{problem}: seed {seed}, {scenario}\n{job}"
         except (AssertionError, TimeoutError) as error:

@@ -68,3 +68,10 @@ def test_a_short_soak_of_hangs(backend):
 @pytest.mark.sim
 def test_a_message_that_overtakes_a_collective_does_not_hide_its_deadlock(sim):
     assert soak_hangs.run([soak_hangs.draw(886)], sim) == [None]
+
+
+def test_no_fault_goes_to_the_shell_before_the_launcher(monkeypatch):
+    """bash ignores SIGQUIT, which this seed sends 3 ms after the launch."""
+    slow = [each.replace("; exec", "; sleep 1; exec") for each in soak.BYSTANDER]
+    monkeypatch.setattr(soak, "BYSTANDER", slow)
+    assert soak.run(5057) is None
