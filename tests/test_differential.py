@@ -1,7 +1,7 @@
 """Each scenario under torch's launcher and ours. They agree, or differ by a gain of the docs."""
 
 import sys
-from signal import SIGINT, SIGTERM
+from signal import SIGHUP, SIGINT, SIGTERM
 
 import pytest
 
@@ -171,8 +171,26 @@ def test_preloaded_ranks_list_their_variables_too(launch):
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_daemon_children_end_before_or_after_threads_as_under_torch(side_by_side, method):
     jobs = side_by_side("start", "habits.watches_a_daemon_child", options={"start_method": method})
-    assert [job.end() for job in jobs] == [0, 0]
+    assert [job.end() for job in jobs] == [0, 0], jobs
     assert told(jobs[0]) == told(jobs[1]) != []
+
+
+@pytest.mark.parametrize("signum", [SIGTERM, SIGHUP])
+def test_a_signal_to_a_child_that_is_only_just_forked_ends_it_alone(side_by_side, entry, signum):
+    env = {"JOB_SIGNAL": str(int(signum))}
+    for job in side_by_side(entry, "forks.signals_its_new_child", env=env):
+        assert (job.end(), told(job)) == (0, [str(-signum)] * 2), job
+
+
+def test_what_a_handler_raises_during_a_fork_reaches_the_script(side_by_side):
+    for job in side_by_side("cli", "forks.is_signalled_while_it_forks"):
+        assert (job.end(), told(job)) == (0, ["'from the handler'"] * 2), job
+
+
+def test_a_fork_leaves_each_threads_signal_mask_as_it_was(side_by_side, entry):
+    expected = ["main [1]", "main's child [1]", "program []", "thread [10]", "thread's child [10]"]
+    for job in side_by_side(entry, "forks.looks_at_its_masks"):
+        assert (job.end(), sorted(told(job, 0))) == (0, expected), job
 
 
 WRAPPERS = {

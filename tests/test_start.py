@@ -11,7 +11,7 @@ import pytest
 
 import nccl_spawn
 
-from harness import STOPPING, WORKLOADS
+from harness import STOPPING, WORKLOADS, told
 
 METHODS = ["spawn", "fork", "forkserver"]
 HEAD = """
@@ -132,6 +132,43 @@ def test_the_callers_sigterm_handler_decides(python):
     assert job.end(STOPPING) == 0
     names = [event["name"] for event in job.events() if event["name"] not in ("ready", "caught")]
     assert names == ["handled", "handled", "finally", "finally", "raised"]
+
+
+def test_a_child_that_the_caller_has_only_just_forked_can_be_terminated(python):
+    job = python(
+        """
+        import threading, events, forks, nccl_spawn
+        def work(rank):
+            events.emit("ready")
+            events.wait_for("told")
+        def beside_the_job():
+            events.wait_for("ready")
+            forks.signals_its_new_child(-1)
+        if __name__ == "__main__":
+            threading.Thread(target=beside_the_job).start()
+            nccl_spawn.start(work)
+    """,
+        env={"JOB_SIGNAL": str(int(SIGTERM))},
+    )
+    assert (job.end(), told(job)) == (0, ["-15"]), job
+
+
+def test_threads_of_the_caller_that_fork_at_once_keep_their_own_signal_masks(python):
+    job = python("""
+        import logging, os, threading, forks, nccl_spawn
+        if __name__ == "__main__":
+            # They meet after our hook, and before logging's takes its lock.
+            os.register_at_fork(before=threading.Barrier(2, timeout=60).wait)
+            nccl_spawn.start(abs)
+            forks.forks_with_two_masks()
+    """)
+    assert (job.end(), job.err) == (0, "")
+    assert sorted(told(job)) == [
+        "main [1]",
+        "main's child [1]",
+        "thread [10]",
+        "thread's child [10]",
+    ]
 
 
 def test_an_exception_in_the_caller_gets_out_once_the_job_is_gone(python):

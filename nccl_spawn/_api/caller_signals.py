@@ -10,6 +10,7 @@ from .._policy.delivery import is_stop
 from .._policy.events import Halt, Signalled
 from .._supervisor.job import Job
 from .._supervisor.loop import Loop
+from .._system import fork_mask
 from .._system.signals import SHOW, STOPS
 
 _active: list["CallerSignals"] = []
@@ -70,3 +71,4 @@ def _return_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_return_in_child)
+fork_mask.install()

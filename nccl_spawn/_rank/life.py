@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar
 
 from .._protocol import frames
 from .._protocol.messages import Ended, Failure, Holding, RankFds, Ready, Spec
-from .._system import own_end
+from .._system import fork_mask, own_end
 from .._system.pristine import thread, time
 from .._system.signals import PASSED, STOPS
 from .._system.threads import unlisted
@@ -59,6 +59,7 @@ def begin(spec: Spec, fds: RankFds, origin: Origin) -> CurrentRank:
     dead_streams.install()
     on_import.install()
     process_title.install(spec)
+    fork_mask.install()  # last, so that it encloses the fork hooks of what we have imported
     try:
         unlisted(Watchdog(rank).run)
     except RuntimeError:
