@@ -62,7 +62,7 @@ def needs_backend(name):
 
 
 def told(job, rank=None):
-    """What a workload gave to habits.tell()."""
+    """What a workload gave to events.tell()."""
     return [each["what"] for each in job.events("told") if rank in (None, each["rank"])]
 
 

@@ -18,6 +18,10 @@ def emit(name, **facts):
     os.close(fd)
 
 
+def tell(what):
+    emit("told", what=str(what))
+
+
 def wait(condition, seconds=LIFE):
     deadline = time.monotonic() + seconds
     while not (met := condition()) and time.monotonic() < deadline:

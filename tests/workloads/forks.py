@@ -11,10 +11,7 @@ from functools import partial
 from signal import SIGHUP, SIGTERM, SIGUSR1
 
 import events
-
-
-def tell(what):
-    events.emit("told", what=str(what))
+from events import tell
 
 
 def hold(side):

@@ -25,14 +25,10 @@ from signal import SIG_DFL, SIGHUP, SIGINT, SIGQUIT, SIGTERM
 from unittest import mock
 
 import events
-from events import emit, idle
+from events import emit, idle, tell
 
 SAVE = 5  # longer than a rank with no handler is given
 WORK = 100  # rounds of 0.1 s. A rank that goes through them all was not stopped
-
-
-def tell(what):
-    emit("told", what=str(what))
 
 
 def peer_fails(scenario):
