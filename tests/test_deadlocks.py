@@ -175,6 +175,24 @@ def test_a_stop_sees_a_rank_that_is_stranded_in_an_nccl_message(launch, sim, how
     assert job.ranks("finally") == [0, 1]
 
 
+@pytest.mark.parametrize("how", ["kept", "dropped", "native", "groups", "messages"])
+def test_a_deadlock_that_the_stop_itself_brings_about_does_not_cost_the_grace(launch, how):
+    env = {"JOB_HOW": how, "NCCL_SPAWN_SHUTDOWN_TIMEOUT": "200"}
+    job = launch("cli", "hangs.deadlocks_in_its_clean_up", flags=QUICK, env=env).wait_for("ready")
+    job.signal_group(SIGINT)
+    assert job.end(STOPPING) == 130, job
+    assert "since it waits for a peer that will never come" in job.err
+    assert job.ranks("finally") == [0, 1]
+
+
+def test_a_clean_up_is_not_cut_for_a_peer_that_has_yet_to_be_freed(launch):
+    flags = [*QUICK, "--abort-after=3"]
+    job = launch("cli", "hangs.cleans_up_with_one_that_is_freed_first", flags=flags)
+    job.wait_for("blocked", 1).signal_group(SIGINT)
+    assert job.end(STOPPING) == 130, job
+    assert job.ranks("saved") == [0, 1], job
+
+
 def test_honest_waits_get_no_verdict(launch, backend):
     job = launch("cli", "hangs.honest", flags=QUICK, env=backend)
     assert job.end() == 0, job

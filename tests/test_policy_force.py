@@ -11,6 +11,7 @@ from nccl_spawn._policy.state import NodeView, Peer
 from nccl_spawn._protocol import messages as m
 from nccl_spawn._protocol.abort_mark import Mark
 from nccl_spawn._protocol.groups import UNCOUNTED
+from nccl_spawn._protocol.sightings import Operation, Sighting
 
 from story import BOOM, GLOO, NCCL, Story, busy, exits, hears, progress, says
 
@@ -31,6 +32,25 @@ def saving(at, rank, steps, saves=0, **facts):
 
 def cuts(story):
     return [(at, set(cut.groups), cut.strays) for at, cut in story.told(1, m.Cut).items()]
+
+
+def rests(at, rank, name, peer=None):
+    operation = Operation(GLOO, name, 1, peer=peer, needs="all" if peer is None else "peer")
+    counts, messages = {GLOO: int(peer is None)}, {(GLOO, name, peer): 1}
+    sighting = Sighting(rank, counts, messages, (), (operation,), (), (0,), True)
+    facts = {"waiting": True, "inside": frozenset([GLOO]), "rests_in": sighting}
+    return [says(0, rank, m.Raised()), gloo(at, rank, 1, **facts)]
+
+
+@pytest.mark.parametrize(("name", "first_cut"), [("all_reduce", 3), ("barrier", 27)])
+def test_clean_ups_that_wait_for_each_other_in_gloo_are_cut_after_abort_after(name, first_cut):
+    assert cuts(Story([CTRL_C, *rests(1, 0, "barrier"), *rests(2, 1, name)]))[0][0] == first_cut
+
+
+def test_a_rank_that_only_waits_for_such_ranks_is_spared():
+    cycle = [*rests(1, 0, "recv", 2), *rests(1, 2, "recv", 0)]
+    story = Story([CTRL_C, *cycle, *rests(1, 1, "recv", 0)], nprocs=3)
+    assert [min(story.told(rank, m.Cut)) for rank in range(3)] == [2, 27, 2]
 
 
 def test_the_group_that_a_deaf_rank_is_in_goes_first_and_the_rest_half_a_second_later():

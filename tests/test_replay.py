@@ -137,6 +137,11 @@ def test_an_unknown_rank_is_awaited_only_as_a_suspect():
     assert held(waiting, None, suspects=[1]) == {0: (1,)}
 
 
+def test_an_unknown_peer_is_not_taken_for_the_rank_that_is_listed_in_its_place():
+    """In a stop each node lists its own ranks first."""
+    assert held(blocked_in(1, Operation(NCCL, "recv", 1, peer=0, needs="peer")), None) == {}
+
+
 def test_a_rank_with_no_count_is_not_taken_to_be_behind():
     waiting = blocked_in(0, Operation(NCCL, "barrier", 1))
     assert held(waiting, Sighting(1, {NCCL: UNCOUNTED})) == {}

@@ -145,7 +145,9 @@ class _Replay:
     def _rank_at(self, key: GroupKey, seat: int | None) -> int | None:
         if seat is None or seat in self._seated:
             return None if seat is None else self._seated[seat]
-        is_unseated = self._is_whole_job(key) and seat in self.ranks
+        is_unseated = (
+            self._is_whole_job(key) and seat in self.ranks and self.ranks[seat].seat is None
+        )
         return seat if is_unseated or self._is_suspect(seat) else None
 
     def _count_unclaimed(self) -> Counter[tuple[GroupKey, int | None]]:

@@ -1,7 +1,8 @@
 """Which ranks wait in vain during a stop, and which work must be spared.
 
 A rank waits for the peers that are behind it. Counts show that for collectives, also where a peer
-has died or was interrupted. The replay adds NCCL's messages, and the order on its streams.
+has died or was interrupted. The replay adds NCCL's messages, the order on its streams, and ranks
+whose clean-ups wait for each other in Gloo.
 """
 
 from collections import Counter
@@ -39,6 +40,17 @@ def _doomed(peers: Sequence[Peer]) -> dict[int | None, GroupKey]:
     return {blocked[i].seat: held[i].operation.group for i in replay.doomed(held, gone)}
 
 
+def _deadlocked(peers: Sequence[Peer]) -> dict[int | None, GroupKey]:
+    """By seat: the Gloo group in which it waits for a rank that waits for it in turn."""
+    resting = {i: each.rests_in if alive else None for i, (alive, each) in enumerate(peers)}
+    seats = {index: each.seat for index, each in resting.items() if each}
+    held = replay.holds(resting) if len(seats) > 1 else {}
+    doomed = replay.doomed(held, ())
+    # One that merely waits for those is spared, since they may come once they are freed.
+    shared = {id(held[index].awaited): held[index].awaited for index in doomed}
+    return {seats[i]: held[i].operation.group for i in doomed & set().union(*shared.values())}
+
+
 class Stranding:
     """A rank is stranded when it waits for a collective that a peer will never enter."""
 
@@ -55,7 +67,7 @@ class Stranding:
             for alive, each in peers
             if alive and each.waiting and each.busy and len(each.counts) > 1
         ]
-        self._doomed = _doomed(peers)
+        self._doomed, self._deadlocked = _doomed(peers), _deadlocked(peers)
 
     def groups_of(self, rank: Progress) -> Groups:
         """Those in which the rank's main thread is stranded."""
@@ -86,7 +98,9 @@ class Stranding:
         left_behind = self._has_lost_one(key) or _is_ahead(rank.counts, self._left, key)
         if key.backend != "nccl":
             # Gloo also counts sends and receives, so live ranks can differ with no fault.
-            return left_behind
+            return left_behind or bool(
+                rank.rests_in and self._deadlocked.get(rank.rests_in.seat) == key
+            )
         # Ranks interrupted at the same point may go on to save together.
         reached = rank.counts if rank.interrupted is None else rank.interrupted
         overshot = _is_ahead(reached, self._interrupted, key)

@@ -198,6 +198,7 @@ class Progress(NamedTuple):
     saving: bool = False  # the main thread is in a distributed checkpoint that all have entered
     works: bool = False  # its native call uses the CPU, or it has taken the stop and uses the GPU
     sighting: Sighting | None = None  # while it waits for NCCL
+    rests_in: Sighting | None = None  # after the signal: its wait for Gloo, where nothing moves
 
 
 @record

@@ -7,7 +7,7 @@ from contextlib import suppress
 from .._protocol import frames
 from .._protocol.messages import PULSE_EVERY, Pulse, Seen, Stack
 from .._protocol.paces import Pace
-from .._protocol.sightings import Handled
+from .._protocol.sightings import Handled, Sighting
 from .._system.pristine import time
 from .._system.stopwatch import Stopwatch
 from . import blocking, communicators, computing, failures, ledger, other_threads, queued, sockets
@@ -32,6 +32,7 @@ class Monitor:
         self._spell = 0  # counts the times that the main thread has been found blocked
         self._is_blocked = self._is_looked_at = False
         self._said, self._said_at, self._said_move = Pulse(), 0.0, 0.0
+        self._rest = Seen()
         self._totals: deque[tuple[float, int]] = deque()
 
     @property
@@ -130,6 +131,11 @@ class Monitor:
             finally:
                 rank.torch_lock.release()
         return Seen()
+
+    def rest_in_gloo(self) -> Sighting | None:
+        """In a stop, with torch's lock: its wait, if nothing has moved since the last call."""
+        before, self._rest = self._rest, self._seen()
+        return before.sighting if before.signs and before == self._rest else None
 
     def _seen(self) -> Seen:
         rank = self._rank

@@ -20,6 +20,7 @@ from .ledger import Book, Call
 
 _ENDS = 64  # of a longer queue, so many of the oldest and of the newest are listed
 _SMALL_GROUP = 64  # if every member listed a large one, a job's lists would grow as its square
+_ABANDONED = 8  # of a Gloo group's last collectives, so many may have lost their Work to a stop
 _FROM_ROOT = ("broadcast", "scatter")
 
 
@@ -32,7 +33,7 @@ def sight(rank: CurrentRank, block: Block | None, status: Mapping[GroupKey, Stat
     if (seat := communicators.own_seat()) is None:
         return Sighting(where=where)
     queue = _Queue(seat, status)
-    queue.read_ledger()
+    queue.read_ledger(_ABANDONED * rank.stopping)
     behind = queue.behind(block or Block(gpu="stream"))
     return Sighting(
         seat,
@@ -87,13 +88,13 @@ class _Queue:
         self._of_work: dict[int, list[int]] = {}  # by the id of its weak reference
         self._awaited: set[int] = set()  # by a stream
 
-    def read_ledger(self) -> None:
+    def read_ledger(self, abandoned: int) -> None:
         lines = self._lines
         open_calls = {}
         for index, (entries, work, _) in enumerate(lines):
             calls = (Call(*entry) for entry in entries if self.is_counted(entry[0]))
             is_dropped = work is None or work() is None
-            if found := [call for call in calls if not self._has_ended(call, is_dropped)]:
+            if found := [c for c in calls if not self._has_ended(c, is_dropped, abandoned)]:
                 open_calls[index] = found
         for index in list(open_calls)[_ENDS:-_ENDS]:
             del open_calls[index]
@@ -106,9 +107,10 @@ class _Queue:
     def is_counted(self, book: Book) -> bool:
         return book in self._books and self.counts[self._books[book]] != UNCOUNTED
 
-    def _has_ended(self, call: Call, is_dropped: bool) -> bool:
+    def _has_ended(self, call: Call, is_dropped: bool, abandoned: int) -> bool:
         if not call.book.is_nccl:  # or else nobody can wait for it any more
-            return is_dropped
+            since = self.counts[self._books[call.book]] - call.collectives
+            return is_dropped and (bool(call.message) or not 0 < since <= abandoned)
         status = self._status.get(self._books[call.book])
         if call.message or status is None:  # messages on other routes may have overtaken it
             return False

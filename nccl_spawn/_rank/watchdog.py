@@ -38,6 +38,7 @@ from .patches import dead_streams, signal_handlers
 
 TICK = 0.1
 _STORE_CUT_DELAY = 0.3
+_LONG_WAIT = 0.5
 _ORPHAN_ABORT_AFTER = 1.0  # well inside the guardian's wait
 _ORPHAN_WARNING = 0.5  # for the other orphans to read the mark
 
@@ -157,10 +158,9 @@ class Watchdog:
             busy = communicators.has_nccl(communicators.groups()) and gpu_work.is_busy(0.02)
             report = progress(rank, waiting, busy)
             report = report._replace(works=self._works(report, now))
-            if waiting and (busy or of_backend("nccl", report.inside)):
+            if waiting:
                 with suppress(Exception):  # the counts alone must then do
-                    sighting = queued.sight(rank, blocking.block_of(rank), {})
-                    report = report._replace(sighting=sighting)
+                    report = self._with_sighting(report, now)
             if rank.exiting and (awaited := self._look_at_exit()):
                 report = report._replace(where=f"exit, behind {awaited}")
             rank.send(report, wait=False)
@@ -171,6 +171,16 @@ class Watchdog:
             # Even if the last is unanswered: Python misses a signal that lands just before a wait.
             if rank.pending.is_due or report.counts or sockets.store_ports:
                 signal_handlers.nudge(rank)
+
+    def _with_sighting(self, report: Progress, now: float) -> Progress:
+        rank = self._rank
+        if report.busy or of_backend("nccl", report.inside):
+            return report._replace(sighting=queued.sight(rank, blocking.block_of(rank), {}))
+        is_long = now > (self._blocked_since or now) + _LONG_WAIT
+        # One that has not had the signal is freed anyway, and may then come to its peers.
+        if is_long and report.counts and rank.pending.has_had_signal and not report.saving:
+            return report._replace(rests_in=self._monitor.rest_in_gloo())
+        return report
 
     def _works(self, report: Progress, now: float) -> bool:
         # A thread that waits for the GPU, or inside NCCL, spins.

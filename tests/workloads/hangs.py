@@ -123,6 +123,39 @@ def different_sizes(rank):
         tensor.tolist()
 
 
+def deadlocks_in_its_clean_up(rank):
+    """Ctrl-C finds the ranks at different places, so what they do next does not match."""
+    how = os.environ["JOB_HOW"]
+    with ddp.group():
+        groups, first = [dist.new_group(), dist.new_group()], dist.group.WORLD
+        try:
+            if rank == 0 and how in ("kept", "dropped"):
+                works = [dist.broadcast(ones(), 0, async_op=True)]
+                works *= how == "kept"
+            if rank == 0 and how == "native":  # as where Ctrl-C lands just as the call returns
+                type(first).broadcast.__wrapped__(first, [ones()])
+            emit("ready")
+            events.idle()
+        finally:
+            if how == "messages":
+                dist.recv(ones(), 1 - rank)
+            dist.barrier(groups[rank] if how == "groups" else None)
+
+
+def cleans_up_with_one_that_is_freed_first(rank):
+    """Rank 1 cannot take the signal until its group is cut. Then it comes to rank 0's barrier."""
+    with ddp.group():
+        other = dist.new_group()
+        try:
+            if rank == 1:
+                tell_when_blocked("group=other")
+                dist.all_reduce(ones(), group=other)
+            events.idle()
+        finally:
+            dist.barrier()
+            emit("saved")
+
+
 def runs_out_of_batches(rank):
     ddp.init()
     emit("ready")
