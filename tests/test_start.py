@@ -171,6 +171,25 @@ def test_threads_of_the_caller_that_fork_at_once_keep_their_own_signal_masks(pyt
     ]
 
 
+@pytest.mark.parametrize("hook", ["before", "after_in_parent", "after_in_child"])
+def test_a_fork_from_within_the_hooks_of_another_leaves_the_signal_mask_as_it_was(python, hook):
+    job = python(f"""
+        import os, forks, nccl_spawn
+        def fork():
+            if due and due.pop():
+                os.waitpid(os.fork() or os._exit(0), 0)
+        if __name__ == "__main__":
+            due = []
+            os.register_at_fork({hook}=fork)
+            nccl_spawn.start(abs)
+            due.append(True)
+            pid = os.fork()
+            forks.tell(forks.blocked())
+            os.waitpid(pid or os._exit(0), 0)
+    """)
+    assert (job.end(), job.err, told(job)) == (0, "", ["[]", "[]"])
+
+
 def test_an_exception_in_the_caller_gets_out_once_the_job_is_gone(python):
     job = python(f"""{HEAD}
         if __name__ == "__main__":

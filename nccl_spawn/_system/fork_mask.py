@@ -6,20 +6,30 @@ a rank's child would write it to the wake-up descriptor, which passes it off as 
 
 import ctypes
 import os
+from collections import deque
 from functools import partial
+from operator import itemgetter, methodcaller
 from signal import SIG_BLOCK, SIG_SETMASK
 
 from .pristine import thread
 from .signals import SHOW, STOPS
 
 _SignalSet = ctypes.c_char * 128
+_DEPTH = 16  # of forks from within another fork's hooks
+
+
+class _Ring(deque[object]):
+    """As the argument of a C function, it is the set that has been turned to the front."""
+
+    _as_parameter_ = property(itemgetter(0))
 
 
 class _EarlierMask(thread._local):
-    """As the argument of a C function, it is a set that each thread has for itself."""
+    """As the argument of a C function, it is the calling thread's own ring."""
 
     def __init__(self) -> None:
-        self._as_parameter_ = _SignalSet()
+        self._as_parameter_ = ring = _Ring(_SignalSet() for _ in range(_DEPTH))
+        self.rotate = ring.rotate
 
 
 def install() -> None:
@@ -32,3 +42,6 @@ def install() -> None:
     block = partial(libc.pthread_sigmask, SIG_BLOCK, ours, earlier)
     restore = partial(libc.pthread_sigmask, SIG_SETMASK, earlier, None)
     os.register_at_fork(before=block, after_in_parent=restore, after_in_child=restore)
+    # These enclose those, so that each fork has a set of its own.
+    turn, back = (partial(methodcaller("rotate", step), earlier) for step in (1, -1))
+    os.register_at_fork(before=turn, after_in_parent=back, after_in_child=back)
