@@ -47,6 +47,12 @@ def test_clean_ups_that_wait_for_each_other_in_gloo_are_cut_after_abort_after(na
     assert cuts(Story([CTRL_C, *rests(1, 0, "barrier"), *rests(2, 1, name)]))[0][0] == first_cut
 
 
+def test_they_are_not_cut_while_another_rank_works():
+    """A message that Ctrl-C has kept out of the ledger makes equal barriers look different."""
+    events = [CTRL_C, *rests(1, 0, "barrier"), *rests(1, 1, "all_reduce"), says(0, 2, m.Raised())]
+    assert cuts(Story([*events, gloo(1, 2, 0), gloo(9, 2, 0, left=True)], nprocs=3))[0][0] == 10
+
+
 def test_a_rank_that_only_waits_for_such_ranks_is_spared():
     cycle = [*rests(1, 0, "recv", 2), *rests(1, 2, "recv", 0)]
     story = Story([CTRL_C, *cycle, *rests(1, 1, "recv", 0)], nprocs=3)

@@ -42,9 +42,11 @@ def _doomed(peers: Sequence[Peer]) -> dict[int | None, GroupKey]:
 
 def _deadlocked(peers: Sequence[Peer]) -> dict[int | None, GroupKey]:
     """By seat: the Gloo group in which it waits for a rank that waits for it in turn."""
+    if not all(each.rests_in or each.left for alive, each in peers if alive):
+        return {}  # one that works may yet free them: Ctrl-C can have left a ledger wrong
     resting = {i: each.rests_in if alive else None for i, (alive, each) in enumerate(peers)}
     seats = {index: each.seat for index, each in resting.items() if each}
-    held = replay.holds(resting) if len(seats) > 1 else {}
+    held = replay.holds(resting)
     doomed = replay.doomed(held, ())
     # One that merely waits for those is spared, since they may come once they are freed.
     shared = {id(held[index].awaited): held[index].awaited for index in doomed}

@@ -152,6 +152,8 @@ def noting(name: str, sized: int | None, original: Method) -> Method:
         work = original(group, *args, **kwargs) if kwargs else original(group, *args)
         if entry is None:
             return work
+        # First, since Ctrl-C can land in that call, and the rest must be noted whole or not at all.
+        line = (entry,), None if work is None else ref(work), stream
         if message:
             routes[peer] = message
             book.surplus += book.counts_messages
@@ -159,7 +161,7 @@ def noting(name: str, sized: int | None, original: Method) -> Method:
         else:
             book.named = number + 1
         if book.batch is None:
-            note(((entry,), None if work is None else ref(work), stream))
+            note(line)
         else:
             book.batch.append(entry)
         return work

@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.pool import ThreadPool
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -134,6 +135,10 @@ def deadlocks_in_its_clean_up(rank):
                 works *= how == "kept"
             if rank == 0 and how == "native":  # as where Ctrl-C lands just as the call returns
                 type(first).broadcast.__wrapped__(first, [ones()])
+            if rank == 0 and how == "half noted":  # or in the ledger's last call after that
+                cut_short = mock.patch("nccl_spawn._rank.ledger.ref", side_effect=KeyboardInterrupt)
+                with cut_short, suppress(KeyboardInterrupt):
+                    dist.broadcast(ones(), 0)
             emit("ready")
             events.idle()
         finally:
