@@ -7,11 +7,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from .._protocol.messages import RankFds, Spec
-from .._system.descriptors import take_contents
-from . import current, life
-from .current import CurrentRank
-from .patches import main_import, multiprocessing_child
+from .._system import collector
+
+with collector.paused():
+    from .._protocol.messages import RankFds, Spec
+    from .._system.descriptors import take_contents
+    from . import current, life
+    from .current import CurrentRank
+    from .patches import main_import, multiprocessing_child
 
 Call = tuple[Callable[..., object], tuple[object, ...]]
 

@@ -7,10 +7,13 @@ from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
 from typing import Any, NoReturn
 
-from .._protocol.channel import Channel
-from .._protocol.messages import RankFds, Script, Spec
-from . import life
-from .patches import excepthook
+from .._system import collector
+
+with collector.paused():
+    from .._protocol.channel import Channel
+    from .._protocol.messages import RankFds, Script, Spec
+    from . import life
+    from .patches import excepthook
 
 
 def main() -> NoReturn:
