@@ -190,6 +190,25 @@ def test_a_fork_from_within_the_hooks_of_another_leaves_the_signal_mask_as_it_wa
     assert (job.end(), job.err, told(job)) == (0, "", ["[]", "[]"])
 
 
+@pytest.mark.parametrize("switch", ["enable", "disable"])
+def test_our_imports_set_off_no_garbage_collection_and_leave_it_as_it_was(python, switch):
+    job = python(f"""
+        import gc, sys, events, nccl_spawn
+        def work(rank):
+            events.tell(gc.isenabled())
+        def note(phase, facts):
+            module = sys.modules.get("nccl_spawn._api.function_job")
+            if module and not hasattr(module, "FunctionJob"):
+                events.tell("collects")
+        if __name__ == "__main__":
+            gc.{switch}()
+            gc.callbacks.append(note)
+            nccl_spawn.start(work)
+            events.tell(gc.isenabled())
+    """)
+    assert (job.end(), told(job)) == (0, ["True", str(switch == "enable")])
+
+
 def test_an_exception_in_the_caller_gets_out_once_the_job_is_gone(python):
     job = python(f"""{HEAD}
         if __name__ == "__main__":

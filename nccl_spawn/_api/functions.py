@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from .._protocol import settings
+from .._system import collector
 
 if TYPE_CHECKING:
     from torch.multiprocessing import ProcessContext
@@ -56,8 +57,9 @@ def start(
             "nccl_spawn supervises jobs only on Linux; using torch's launcher", stacklevel=2
         )
         return start_processes(*call, nprocs, join, daemon, start_method)
-    from .function_job import FunctionJob
-    from .spawning import Spawner
+    with collector.paused():
+        from .function_job import FunctionJob
+        from .spawning import Spawner
 
     if not join:
         from .context import Context
@@ -96,9 +98,10 @@ def run(
     modules = _module_names(preload)
     if sys.platform != "linux":
         raise NotImplementedError("nccl_spawn.run works only on Linux")
-    from .._supervisor import variables
-    from .function_job import FunctionJob, private_world
-    from .spawning import Spawner
+    with collector.paused():
+        from .._supervisor import variables
+        from .function_job import FunctionJob, private_world
+        from .spawning import Spawner
 
     with ExitStack() as stack:
         warm, defaults = None, variables.defaults(nprocs, os.environ)
@@ -138,7 +141,8 @@ def _checked(
     resolved = settings.resolve(**given)
     nprocs = settings.rank_count("nprocs", nprocs)
     if sys.platform == "linux":
-        from .._report.json_file import check
+        with collector.paused():
+            from .._report.json_file import check
 
         check(resolved.report)
     return (fn, tuple(args)), nprocs, resolved

@@ -6,6 +6,7 @@ import signal
 import sys
 from typing import NoReturn
 
+from .._system import collector
 from .._system.errors import UsageError
 
 
@@ -28,18 +29,17 @@ def main() -> NoReturn:
 
 
 def _run(argv: list[str]) -> int:
-    gc.disable()  # the imports make no garbage, and the search for it would slow each launch
-    from .._policy.events import Signalled
-    from .._report.console import Console
-    from .._supervisor.loop import Loop
-    from .._system.signals import PASSED, SHOW, STOPS
-    from .._system.titles import command_line, set_title
-    from . import flags
-    from .launcher import Launcher
-    from .plan import make_plan
+    with collector.paused():
+        from .._policy.events import Signalled
+        from .._report.console import Console
+        from .._supervisor.loop import Loop
+        from .._system.signals import PASSED, SHOW, STOPS
+        from .._system.titles import command_line, set_title
+        from . import flags
+        from .launcher import Launcher
+        from .plan import make_plan
 
-    gc.freeze()
-    gc.enable()
+        gc.freeze()
     console, loop = Console(), Loop()
     loop.open()
     signal.set_wakeup_fd(loop.wake_fd, warn_on_full_buffer=False)  # whichever thread takes it
