@@ -47,6 +47,13 @@ def test_a_ranks_own_abort_marks_the_job_too(launch, ring, how):
     assert "rank 2: aborted NCCL group 0 (the default), since rank 1 is ending its" in job.err
 
 
+def test_a_barrier_is_not_aborted_while_a_peer_cleans_up_on_its_way_there(launch, ring):
+    job = launch("cli", "own_saves.late_to_the_call", env={**ring, "JOB_HOW": "cleans up"})
+    ctrl_c(job.wait_for("ready").wait_for("blocked", 1))
+    assert job.end(STOPPING) == 130
+    assert [(each["total"], each["aborted"]) for each in job.events("saved")] == [(2, False)] * 2
+
+
 def test_orphans_warn_each_other(launch, ring):
     job = launch("cli", "own_saves.neighbours", 3, env={**ring, "JOB_HOW": "orphans, just in time"})
     release(job.wait_for("ready", 3))

@@ -34,6 +34,9 @@ PROGRESS = st.builds(
     FLAG,
     FLAG,
     FLAG,
+    st.none(),
+    st.none(),
+    FLAG,
 )
 MESSAGES = st.one_of(
     st.builds(m.Heard, st.sampled_from([SIGINT, SIGTERM, SIGUSR1, SIGURG])),

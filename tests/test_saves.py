@@ -56,6 +56,17 @@ def test_a_cut_says_which_rank_which_group_and_why(launch):
     ]
 
 
+@pytest.mark.parametrize("how", ["cleans up", "has a handler"])
+@pytest.mark.parametrize("launcher", ["cli", "start", "torchrun"])
+def test_a_rank_is_not_cut_off_from_a_peer_that_is_still_to_come(launch, launcher, how):
+    job = launch(launcher, "own_saves.late_to_the_call", env={"JOB_HOW": how})
+    ctrl_c(job.wait_for("ready").wait_for("blocked", 1))
+    release(job)
+    job.end(STOPPING)
+    assert [event["total"] for event in job.events("saved")] == [2, 2], job
+    assert not forced(job)
+
+
 def test_a_thread_of_the_scripts_own_keeps_its_group(launch):
     job = in_flight(launch("cli", "own_saves.own_thread_beside_a_step"))
     ctrl_c(job)

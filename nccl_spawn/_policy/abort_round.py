@@ -10,6 +10,7 @@ from .._protocol.groups import of_backend
 from .._protocol.messages import Abort, Announce, Why
 from . import deadlines, other_nodes, stops
 from .actions import Action, Nudge, Result, SetMark, Tell
+from .deafness import is_deaf
 from .state import AbortRound, RankState, State
 
 DEAF_WAIT = 2.0  # under the time after which a deaf rank is killed, which its peers' aborts precede
@@ -73,7 +74,7 @@ def _is_awaited(state: State, rank: RankState, now: float) -> bool:
     if rank.marked >= state.round.number or (rank.final and not rank.progress.busy):
         return False
     grace = deadlines.grace_of(state, rank)
-    wait = DEAF_WAIT if deadlines.is_deaf(state, rank) else grace / 3
+    wait = DEAF_WAIT if is_deaf(state, rank) else grace / 3
     return now < _wait_until(state, grace, wait)
 
 

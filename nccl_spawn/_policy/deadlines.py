@@ -2,9 +2,9 @@
 
 from .._protocol.groups import Groups, of_backend
 from .._protocol.messages import Insist, Release, Why
-from .._system.signals import STOPS
 from . import force, hangs, other_nodes
 from .actions import Action, Result, Tell
+from .deafness import is_deaf
 from .state import RankState, State
 from .waits import Activity, Stranding
 
@@ -37,6 +37,8 @@ def enforce(state: State, now: float) -> Result:
         stranded = (stranding.groups_of(rank.progress) | proven) - of_backend("gloo", activity.used)
         if bool(stranded) != (rank.stranded_since is not None):
             rank = rank._replace(stranded_since=now if stranded else None)
+        if stranding.may_be_joined(rank.progress):
+            rank = rank._replace(joinable_at=now)
         if rank.overdue != (state.impatient or now >= _kill_time(state, rank, scene)):
             rank = rank._replace(overdue=not rank.overdue)
         if _holds_up_the_stop(state, rank, now):
@@ -77,18 +79,6 @@ def _holds_up_the_stop(state: State, rank: RankState, now: float) -> bool:
     return bool(saving or handling) and now >= stop.at + stop.grace - _margin(stop.grace, saving)
 
 
-def _handles(rank: RankState, signum: int) -> bool:
-    """A signal that we sent and never heard arrive went to native code: a handler, or sigwait."""
-    unheard = rank.ready and rank.audible and signum in rank.expected
-    return unheard or signum in rank.handlers | rank.handled or signum not in STOPS
-
-
-def is_deaf(state: State, rank: RankState) -> bool:
-    """Whether it has not taken the stop's signal, and has no good reason."""
-    listens = rank.taken or rank.ended or rank.cooperates or rank.teardown or rank.progress.saving
-    return state.stop is not None and not listens and not _handles(rank, state.stop.signum)
-
-
 def grace_of(state: State, rank: RankState) -> float:
     timeout = state.rules.settings.shutdown_timeout
     grace = state.stop.grace if state.stop else timeout
@@ -105,6 +95,8 @@ def _need(state: State, rank: RankState, scene: force.Scene, stranded: Groups) -
     if now >= since + grace - _margin(grace, at_work):
         return Why("grace")
     if state.got_on_at is not None and now < min(state.got_on_at + patience, drained):
+        return None
+    if rank.joinable_at is not None and now < rank.joinable_at + force.SETTLE:
         return None
     if is_deaf(state, rank):
         working_until = since if of_backend("nccl", stranded) else max(since, rank.busy_at)

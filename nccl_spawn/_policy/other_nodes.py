@@ -5,6 +5,7 @@ from signal import SIGTERM
 from .._protocol.messages import Progress
 from . import early_leavers, hangs, stops
 from .actions import CountSteps, Result, SetLastStep, Share
+from .deafness import is_deaf
 from .events import NodeLost, NodeSaid, NodeWaits
 from .outcome import Cause, Outcome
 from .state import NodeView, Peer, RankState, State
@@ -48,13 +49,15 @@ def losses(state: State) -> tuple[Cause, ...]:
 
 def _own_peers(state: State) -> tuple[Peer, ...]:
     never_launched = (_VANISHED,) * (len(state.ranks) < state.rules.nprocs)
-    return (*map(_peer, state.ranks), *never_launched)
+    return (*(_peer(state, rank) for rank in state.ranks), *never_launched)
 
 
-def _peer(rank: RankState) -> Peer:
+def _peer(state: State, rank: RankState) -> Peer:
     progress = rank.progress
     if rank.left and (progress.left or not rank.alive) and not progress.sighting:
         progress = progress._replace(sighting=hangs.parting(rank))
+    if state.stop and not is_deaf(state, rank):
+        progress = progress._replace(listens=True)
     return Peer(rank.alive, progress)
 
 

@@ -81,6 +81,7 @@ class RankState(NamedTuple):
 
     # Force
     stranded_since: float | None = None
+    joinable_at: float | None = None  # when a peer was last on its way to the call that it waits in
     cut: Groups = frozenset()
     cut_strays: bool = False
     forced_at: float | None = None  # when we last ordered a cut or an abort

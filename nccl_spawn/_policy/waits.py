@@ -53,6 +53,10 @@ def _deadlocked(peers: Sequence[Peer]) -> dict[int | None, GroupKey]:
     return {seats[i]: held[i].operation.group for i in doomed & set().union(*shared.values())}
 
 
+def _is_under_way(rank: Progress) -> bool:
+    return rank.listens and not (rank.waiting and (rank.inside or rank.busy or rank.rests_in))
+
+
 class Stranding:
     """A rank is stranded when it waits for a collective that a peer will never enter."""
 
@@ -70,6 +74,19 @@ class Stranding:
             if alive and each.waiting and each.busy and len(each.counts) > 1
         ]
         self._doomed, self._deadlocked = _doomed(peers), _deadlocked(peers)
+        coming = [each for each in present if _is_under_way(each)]
+        self._under_way = {key for each in coming for key in each.counts}
+        self._in_step = {key for each in coming if each.interrupted is None for key in each.counts}
+
+    def may_be_joined(self, rank: Progress) -> bool:
+        """Whether a peer may yet come to the call in which the rank waits.
+
+        One that the stop has thrown out of its step is expected only at a barrier, as in a
+        `finally`. To wait for it in the step's collective would delay this rank's own save.
+        """
+        coming = self._under_way if rank.in_barrier else self._in_step
+        is_whole = not any(key in self._left or self._has_lost_one(key) for key in rank.inside)
+        return rank.waiting and is_whole and not coming.isdisjoint(rank.inside)
 
     def groups_of(self, rank: Progress) -> Groups:
         """Those in which the rank's main thread is stranded."""

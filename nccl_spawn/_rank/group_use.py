@@ -17,6 +17,7 @@ from .patches import operations
 _PARAMETERS = ("group", "process_group", "pg")
 _DISTRIBUTED, _CHECKPOINT = "torch.distributed.", "torch.distributed.checkpoint."
 _SAVE_PROCESS = f"{_CHECKPOINT}_async_process_executor"  # that process has a group of its own
+_BARRIERS = ("barrier", "monitored_barrier")
 _ATTRIBUTE_DEPTH = 2  # as in `self.saver.group`
 
 
@@ -44,6 +45,11 @@ def look(main_thread: int) -> Use:
     main = sys._current_frames().get(main_thread)
     called = _argument(operations.outside(main), live) if main and live else None
     return Use(frozenset(communicators.keys(called) if called else ()), used, working)
+
+
+def is_in_barrier(main_thread: int) -> bool:
+    main = sys._current_frames().get(main_thread)
+    return main is not None and operations.outside(main).f_code.co_name in _BARRIERS
 
 
 def await_checkpoints(rank: CurrentRank, failing: bool) -> None:

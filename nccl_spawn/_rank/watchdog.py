@@ -52,7 +52,8 @@ def progress(rank: CurrentRank, waiting: bool = False, busy: bool = False) -> Pr
     facts = rank.last_counts, left, rank.pending.counts_when_raised, waiting, busy, where
     if not rank.stopping:
         return Progress(*facts)
-    return Progress(*facts, *group_use.look(rank.main_thread), rank.pending.is_saving())
+    report = Progress(*facts, *group_use.look(rank.main_thread), rank.pending.is_saving())
+    return report._replace(in_barrier=group_use.is_in_barrier(rank.main_thread))
 
 
 class Watchdog:

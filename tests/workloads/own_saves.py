@@ -16,6 +16,7 @@ import ddp
 import events
 import plain
 from events import clean_up, emit, gate, idle
+from hangs import tell_when_blocked
 
 HOW = os.environ.get("JOB_HOW", "")
 SLOW = float(os.environ.get("JOB_WRITE_TAKES", 5))  # longer than a deaf rank would be left alive
@@ -65,6 +66,34 @@ def thread_outlives_its_function(rank):
     else:
         dist.barrier(group)
         emit("saved")
+
+
+def late_to_the_call(rank):
+    """The signal finds rank 0 in a call that rank 1 has yet to make. Then they save together."""
+    with ddp.group():
+        if rank == 0:
+            tell_when_blocked("work.wait()" if ddp.BACKEND == "gloo" else "group.barrier(")
+        try:
+            if HOW == "cleans up":
+                try:
+                    emit("ready")
+                    if rank == 1:
+                        idle()
+                finally:
+                    time.sleep(SLOW * rank)
+                    dist.barrier()
+            else:
+                if rank == 1:
+                    signal.signal(signal.SIGINT, lambda *_: None)
+                emit("ready")
+                if rank == 1:
+                    gate()
+                    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+                    ctypes.CDLL(None).usleep(int(SLOW * 1e6))  # as a write to a slow disk
+                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                ddp.total()
+        finally:
+            emit("saved", total=ddp.total(), aborted=nccl_spawn.aborted())
 
 
 def misses_a_nudge(rank):
