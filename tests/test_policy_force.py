@@ -64,36 +64,36 @@ CLEANS_UP = [says(0, 0, m.Raised()), gloo(0.1, 0, 0, interrupted={GLOO: 0})]
 HAS_A_HANDLER = [says(0, 0, m.Handlers(frozenset([SIGINT]))), gloo(0.1, 0, 0, waiting=True)]
 
 
-def first_cut_of_deaf_rank(events, in_barrier):
-    deaf = [*READY, CTRL_C, hears(1, SIGINT), gloo(0.1, 1, 1, in_barrier=in_barrier, **IN_A_CALL)]
+def first_cut_of_deaf_rank(events, call):
+    deaf = [*READY, CTRL_C, hears(1, SIGINT), gloo(0.1, 1, 1, call=call, **IN_A_CALL)]
     return cuts(Story([*deaf, *events]))[0][0]
 
 
 @pytest.mark.parametrize(
-    ("peer", "in_barrier", "at"),
+    ("peer", "call", "at"),
     [
-        (CLEANS_UP, True, 29),
-        (CLEANS_UP, False, 1),
-        (HAS_A_HANDLER, False, 29),
-        ([hears(0, SIGINT), gloo(0.1, 0, 0, waiting=True)], True, 1),
+        (CLEANS_UP, "barrier", 29),
+        (CLEANS_UP, "all_reduce", 1),
+        (HAS_A_HANDLER, "all_reduce", 29),
+        ([hears(0, SIGINT), gloo(0.1, 0, 0, waiting=True)], "barrier", 1),
     ],
 )
-def test_a_deaf_rank_is_left_to_wait_for_a_peer_that_may_yet_come(peer, in_barrier, at):
-    assert first_cut_of_deaf_rank(peer, in_barrier) == at
+def test_a_deaf_rank_is_left_to_wait_for_a_peer_that_may_yet_come(peer, call, at):
+    assert first_cut_of_deaf_rank(peer, call) == at
 
 
 @pytest.mark.parametrize(
     "then", [gloo(5, 0, 0, left=True), gloo(5, 0, 1, **IN_A_CALL), exits(5, 0, 1)]
 )
 def test_that_wait_ends_when_the_peer_leaves_blocks_or_dies(then):
-    assert first_cut_of_deaf_rank([*CLEANS_UP, then], True) == pytest.approx(5.5, abs=0.1)
+    assert first_cut_of_deaf_rank([*CLEANS_UP, then], "barrier") == pytest.approx(5.5, abs=0.1)
 
 
 @pytest.mark.parametrize("leaves", [False, True])
 def test_that_wait_ends_when_a_third_member_has_gone(leaves):
     trio = GLOO._replace(size=3)
     at_work = m.Progress({trio: 0}, interrupted={trio: 0})
-    waits = m.Progress({trio: 1}, waiting=True, inside=frozenset([trio]), in_barrier=True)
+    waits = m.Progress({trio: 1}, waiting=True, inside=frozenset([trio]), call="barrier")
     peers = [says(0.1, rank, each) for rank in (0, 2) for each in (m.Raised(), at_work)]
     gone = says(5, 2, at_work._replace(left=True)) if leaves else exits(5, 2, 1)
     story = Story([*READY, CTRL_C, hears(1, SIGINT), says(0.1, 1, waits), *peers, gone], nprocs=3)

@@ -36,7 +36,7 @@ PROGRESS = st.builds(
     FLAG,
     st.none(),
     st.none(),
-    FLAG,
+    st.sampled_from(["", "barrier", "all_reduce"]),
 )
 MESSAGES = st.one_of(
     st.builds(m.Heard, st.sampled_from([SIGINT, SIGTERM, SIGUSR1, SIGURG])),

@@ -67,6 +67,15 @@ def test_a_rank_is_not_cut_off_from_a_peer_that_is_still_to_come(launch, launche
     assert not forced(job)
 
 
+@pytest.mark.parametrize("how", ["new group", "thread"])
+def test_it_is_freed_if_that_peer_waits_for_it_in_turn(launch, how):
+    env = {"JOB_HOW": how, "NCCL_SPAWN_SHUTDOWN_TIMEOUT": "150"}
+    job = launch("cli", "own_saves.needs_the_rank_at_the_barrier", env=env)
+    ctrl_c(job.wait_for("ready", 1).wait_for("blocked", 1))
+    assert job.end(STOPPING) == 130
+    assert job.ranks("saved") == [0, 1], job
+
+
 def test_a_thread_of_the_scripts_own_keeps_its_group(launch):
     job = in_flight(launch("cli", "own_saves.own_thread_beside_a_step"))
     ctrl_c(job)

@@ -37,7 +37,8 @@ def enforce(state: State, now: float) -> Result:
         stranded = (stranding.groups_of(rank.progress) | proven) - of_backend("gloo", activity.used)
         if bool(stranded) != (rank.stranded_since is not None):
             rank = rank._replace(stranded_since=now if stranded else None)
-        if stranding.may_be_joined(rank.progress):
+        # A save whose threads only wait may be waiting for this rank, and its peer for the save.
+        if stranding.may_be_joined(rank.progress) and (activity.threads or not activity.used):
             rank = rank._replace(joinable_at=now)
         if rank.overdue != (state.impatient or now >= _kill_time(state, rank, scene)):
             rank = rank._replace(overdue=not rank.overdue)

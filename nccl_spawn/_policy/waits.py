@@ -14,6 +14,8 @@ from .._protocol.messages import Progress
 from . import replay
 from .state import Peer
 
+_BARRIERS = ("barrier", "monitored_barrier")
+
 
 def _slowest(peers: Iterable[Counts]) -> Counts:
     """How far each group gets without these peers' help."""
@@ -54,7 +56,8 @@ def _deadlocked(peers: Sequence[Peer]) -> dict[int | None, GroupKey]:
 
 
 def _is_under_way(rank: Progress) -> bool:
-    return rank.listens and not (rank.waiting and (rank.inside or rank.busy or rank.rests_in))
+    needs_peers = rank.call or rank.inside or rank.busy or rank.rests_in
+    return rank.listens and not (rank.waiting and needs_peers)
 
 
 class Stranding:
@@ -84,7 +87,7 @@ class Stranding:
         One that the stop has thrown out of its step is expected only at a barrier, as in a
         `finally`. To wait for it in the step's collective would delay this rank's own save.
         """
-        coming = self._under_way if rank.in_barrier else self._in_step
+        coming = self._under_way if rank.call in _BARRIERS else self._in_step
         is_whole = not any(key in self._left or self._has_lost_one(key) for key in rank.inside)
         return rank.waiting and is_whole and not coming.isdisjoint(rank.inside)
 

@@ -199,7 +199,7 @@ class Progress(NamedTuple):
     works: bool = False  # its native call uses the CPU, or it has taken the stop and uses the GPU
     sighting: Sighting | None = None  # while it waits for NCCL
     rests_in: Sighting | None = None  # after the signal: its wait for Gloo, where nothing moves
-    in_barrier: bool = False
+    call: str = ""  # the function of c10d that the main thread is in
     listens: bool = False  # added by its supervisor: it has taken the signal, or has a handler
 
 

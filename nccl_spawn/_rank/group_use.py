@@ -17,7 +17,6 @@ from .patches import operations
 _PARAMETERS = ("group", "process_group", "pg")
 _DISTRIBUTED, _CHECKPOINT = "torch.distributed.", "torch.distributed.checkpoint."
 _SAVE_PROCESS = f"{_CHECKPOINT}_async_process_executor"  # that process has a group of its own
-_BARRIERS = ("barrier", "monitored_barrier")
 _ATTRIBUTE_DEPTH = 2  # as in `self.saver.group`
 
 
@@ -47,9 +46,10 @@ def look(main_thread: int) -> Use:
     return Use(frozenset(communicators.keys(called) if called else ()), used, working)
 
 
-def is_in_barrier(main_thread: int) -> bool:
+def call_of(main_thread: int) -> str:
     main = sys._current_frames().get(main_thread)
-    return main is not None and operations.outside(main).f_code.co_name in _BARRIERS
+    top = operations.outside(main) if main else None
+    return top.f_code.co_name if top and module_of(top) == communicators.C10D else ""
 
 
 def await_checkpoints(rank: CurrentRank, failing: bool) -> None:

@@ -53,7 +53,7 @@ def progress(rank: CurrentRank, waiting: bool = False, busy: bool = False) -> Pr
     if not rank.stopping:
         return Progress(*facts)
     report = Progress(*facts, *group_use.look(rank.main_thread), rank.pending.is_saving())
-    return report._replace(in_barrier=group_use.is_in_barrier(rank.main_thread))
+    return report._replace(call=group_use.call_of(rank.main_thread))
 
 
 class Watchdog:

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -94,6 +95,25 @@ def late_to_the_call(rank):
                 ddp.total()
         finally:
             emit("saved", total=ddp.total(), aborted=nccl_spawn.aborted())
+
+
+def needs_the_rank_at_the_barrier(rank):
+    """Rank 1's clean-up never comes to rank 0's barrier, and cannot go on without rank 0."""
+    with ddp.group():
+        saves = dist.new_group()
+        try:
+            if rank == 0:
+                tell_when_blocked("work.wait()")
+                dist.barrier()
+            emit("ready")
+            idle()
+        finally:
+            if HOW == "new group":
+                ddp.total(dist.new_group())
+            else:
+                with ThreadPoolExecutor() as pool:
+                    pool.submit(ddp.total, saves).result()
+            emit("saved")
 
 
 def misses_a_nudge(rank):
