@@ -47,9 +47,12 @@ def test_a_ranks_own_abort_marks_the_job_too(launch, ring, how):
     assert "rank 2: aborted NCCL group 0 (the default), since rank 1 is ending its" in job.err
 
 
-def test_a_barrier_is_not_aborted_while_a_peer_cleans_up_on_its_way_there(launch, ring):
-    job = launch("cli", "own_saves.late_to_the_call", env={**ring, "JOB_HOW": "cleans up"})
+@pytest.mark.parametrize("how", ["cleans up", "has a handler"])
+def test_a_collective_is_not_aborted_while_a_peer_is_on_its_way_there(launch, ring, how):
+    env = {**ring, "JOB_HOW": how, "JOB_WRITE_TAKES": "12"}  # over a third of the grace
+    job = launch("cli", "own_saves.late_to_the_call", env=env)
     ctrl_c(job.wait_for("ready").wait_for("blocked", 1))
+    release(job)
     assert job.end(STOPPING) == 130
     assert [(each["total"], each["aborted"]) for each in job.events("saved")] == [(2, False)] * 2
 

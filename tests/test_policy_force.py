@@ -83,6 +83,22 @@ def test_a_deaf_rank_is_left_to_wait_for_a_peer_that_may_yet_come(peer, call, at
 
 
 @pytest.mark.parametrize(
+    ("peer", "steps", "at"), [(HAS_A_HANDLER, 1, 29), (HAS_A_HANDLER, 0, 1), (CLEANS_UP, 1, 1)]
+)
+def test_so_is_one_in_native_code_if_it_is_ahead_of_a_peer_that_is_still_in_step(peer, steps, at):
+    deaf = [*READY, CTRL_C, hears(1, SIGINT), gloo(0.1, 1, steps, waiting=True)]
+    assert cuts(Story([*deaf, *peer]))[0][0] == at
+
+
+def test_a_peer_that_has_already_come_to_that_native_call_is_not_awaited():
+    trio = GLOO._replace(size=3)
+    waits = [says(0.1, rank, m.Progress({trio: 1}, waiting=True)) for rank in (0, 1)]
+    absent = [says(0, 2, m.Raised()), says(0.1, 2, m.Progress({trio: 0}, interrupted={trio: 0}))]
+    events = [*READY, HAS_A_HANDLER[0], CTRL_C, hears(1, SIGINT), *waits, *absent]
+    assert cuts(Story(events, nprocs=3))[0][0] == 1
+
+
+@pytest.mark.parametrize(
     "then", [gloo(5, 0, 0, left=True), gloo(5, 0, 1, **IN_A_CALL), exits(5, 0, 1)]
 )
 def test_that_wait_ends_when_the_peer_leaves_blocks_or_dies(then):
@@ -107,8 +123,9 @@ def test_the_group_that_a_deaf_rank_is_in_goes_first_and_the_rest_half_a_second_
 
 
 def test_while_a_thread_of_another_rank_works_its_group_stays_and_nobody_is_killed():
-    events = [CTRL_C, says(0, 0, m.Raised()), saving(0.1, 0, 4, threads=True), gloo(12, 0, 4, 1)]
-    story = Story([*events, gloo(0.1, 1, 5, 1, waiting=True)])
+    raised = {"interrupted": {GLOO: 4}}
+    peer = [saving(0.1, 0, 4, threads=True, **raised), gloo(12, 0, 4, 1, **raised)]
+    story = Story([CTRL_C, says(0, 0, m.Raised()), *peer, gloo(0.1, 1, 5, 1, waiting=True)])
     assert cuts(story) == [(1, {GLOO}, False), (12.45, {SAVES}, True)]
     assert story.times(a.Kill(1)) == [pytest.approx(15.5, abs=0.06)]
 
@@ -209,6 +226,6 @@ def test_an_abort_with_no_stop_is_a_failure_unless_the_rank_recovers(recovers, s
 
 def test_what_a_node_says_of_its_groups_and_its_round_arrives_whole():
     groups = frozenset([GLOO]), frozenset([SAVES, NCCL])
-    report = m.Progress({GLOO: 1}, True, {NCCL: 2}, True, True, "a.py:1", *groups, True, True)
-    view = NodeView(2, True, (Peer(True, report),), 7, None, 3, m.Why("deaf", 4), 2)
+    report = m.Progress({GLOO: 1}, True, {NCCL: 2}, True, True, "a.py:1", *groups, True, "barrier")
+    view = NodeView(2, True, (Peer(True, report, True),), 7, None, 3, m.Why("deaf", 4), 2)
     assert wire.decode(wire.encode(e.NodeSaid(1, view))) == e.NodeSaid(1, view)

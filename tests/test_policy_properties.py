@@ -32,11 +32,9 @@ PROGRESS = st.builds(
     GROUPS,
     GROUPS,
     FLAG,
-    FLAG,
-    FLAG,
-    st.none(),
-    st.none(),
     st.sampled_from(["", "barrier", "all_reduce"]),
+    FLAG,
+    FLAG,
 )
 MESSAGES = st.one_of(
     st.builds(m.Heard, st.sampled_from([SIGINT, SIGTERM, SIGUSR1, SIGURG])),
@@ -157,7 +155,7 @@ def check_force(now, state, rank, grace, abort_after):
 
 
 def check_cut(state, cut):
-    live = [progress for alive, progress in all_peers(state) if alive]
+    live = [progress for alive, progress, _ in all_peers(state) if alive]
     if any(each.threads for each in live):
         assert not cut.strays
         assert all(cut.groups.isdisjoint(each.used) for each in live)

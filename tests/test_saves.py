@@ -56,7 +56,7 @@ def test_a_cut_says_which_rank_which_group_and_why(launch):
     ]
 
 
-@pytest.mark.parametrize("how", ["cleans up", "has a handler"])
+@pytest.mark.parametrize("how", ["cleans up", "has a handler", "has a handler, in DDP"])
 @pytest.mark.parametrize("launcher", ["cli", "start", "torchrun"])
 def test_a_rank_is_not_cut_off_from_a_peer_that_is_still_to_come(launch, launcher, how):
     job = launch(launcher, "own_saves.late_to_the_call", env={"JOB_HOW": how})

@@ -24,7 +24,7 @@ def enforce(state: State, now: float) -> Result:
     stranding, activity = Stranding(peers), Activity.of(peers)
     if activity.used or activity.threads or activity.saving:
         state = state._replace(worked_at=now)
-    if any(alive and stranding.gets_on(each) for alive, each in peers):
+    if any(alive and stranding.gets_on(each) for alive, each, _ in peers):
         state = state._replace(got_on_at=now)
     scene = force.Scene(now, since, stranding, activity, state.worked_at)
     ranks = list(state.ranks)
@@ -37,8 +37,7 @@ def enforce(state: State, now: float) -> Result:
         stranded = (stranding.groups_of(rank.progress) | proven) - of_backend("gloo", activity.used)
         if bool(stranded) != (rank.stranded_since is not None):
             rank = rank._replace(stranded_since=now if stranded else None)
-        # A save whose threads only wait may be waiting for this rank, and its peer for the save.
-        if stranding.may_be_joined(rank.progress) and (activity.threads or not activity.used):
+        if stranding.may_be_joined(rank.progress, activity):
             rank = rank._replace(joinable_at=now)
         if rank.overdue != (state.impatient or now >= _kill_time(state, rank, scene)):
             rank = rank._replace(overdue=not rank.overdue)

@@ -56,9 +56,7 @@ def _peer(state: State, rank: RankState) -> Peer:
     progress = rank.progress
     if rank.left and (progress.left or not rank.alive) and not progress.sighting:
         progress = progress._replace(sighting=hangs.parting(rank))
-    if state.stop and not is_deaf(state, rank):
-        progress = progress._replace(listens=True)
-    return Peer(rank.alive, progress)
+    return Peer(rank.alive, progress, state.stop is not None and not is_deaf(state, rank))
 
 
 def all_peers(state: State) -> list[Peer]:

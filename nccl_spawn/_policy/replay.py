@@ -48,6 +48,11 @@ def holds(
     return {rank: hold for rank, hold in found if hold}
 
 
+def awaited_by(held: Iterable[Hold]) -> set[int]:
+    """Ranks that wait alike share one tuple, which is read once."""
+    return set().union(*{id(hold.awaited): hold.awaited for hold in held}.values())
+
+
 def doomed(held: Mapping[int, Hold], gone: Collection[int]) -> set[int]:
     """Those that wait for a rank that is gone, or in a cycle, or for one of these."""
     waiters: dict[int, list[int]] = defaultdict(list)  # by the id of a shared tuple

@@ -146,6 +146,7 @@ class Peer(NamedTuple):
 
     alive: bool
     progress: Progress
+    listens: bool = False  # in a stop: it has taken the signal, or has a handler
 
 
 class CpuUse(NamedTuple):

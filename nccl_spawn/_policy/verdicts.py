@@ -53,8 +53,7 @@ def describe(standings: list[Standing], suspects: tuple[int, ...] = ()) -> Hang:
     held = replay.holds(sightings, suspects)
     held = {rank: hold for rank, hold in held.items() if not by_rank[rank].gone}
     waits = _gather(held, by_rank)
-    shared = {id(wait.awaited): wait.awaited for wait in waits}
-    awaited = {rank for each in shared.values() for rank in each}
+    awaited = replay.awaited_by(held.values())
     handled = ((rank, by_rank[rank].seen.handled) for rank in sorted(held))
     return Hang(
         waits,

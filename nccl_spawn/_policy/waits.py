@@ -32,11 +32,11 @@ def _is_ahead(counts: Counts, of: Counts, key: GroupKey) -> bool:
 
 def _doomed(peers: Sequence[Peer]) -> dict[int | None, GroupKey]:
     """By seat: the group of an NCCL operation that can never end."""
-    sightings = {index: each.sighting for index, (_, each) in enumerate(peers)}
+    sightings = {index: each.sighting for index, (_, each, _) in enumerate(peers)}
     blocked = {i: s for i, s in sightings.items() if s and s.blocked and peers[i].alive}
     if not blocked:
         return {}
-    gone = {i for i, (alive, each) in enumerate(peers) if each.left or not alive}
+    gone = {i for i, (alive, each, _) in enumerate(peers) if each.left or not alive}
     held = replay.holds(sightings, gone=gone)
     held = {i: held[i] for i in blocked if i in held and held[i].operation.group.backend == "nccl"}
     return {blocked[i].seat: held[i].operation.group for i in replay.doomed(held, gone)}
@@ -44,52 +44,78 @@ def _doomed(peers: Sequence[Peer]) -> dict[int | None, GroupKey]:
 
 def _deadlocked(peers: Sequence[Peer]) -> dict[int | None, GroupKey]:
     """By seat: the Gloo group in which it waits for a rank that waits for it in turn."""
-    if not all(each.rests_in or each.left for alive, each in peers if alive):
+    if not all(each.rests_in or each.left for alive, each, _ in peers if alive):
         return {}  # one that works may yet free them: Ctrl-C can have left a ledger wrong
-    resting = {i: each.rests_in if alive else None for i, (alive, each) in enumerate(peers)}
+    resting = {i: each.rests_in if alive else None for i, (alive, each, _) in enumerate(peers)}
     seats = {index: each.seat for index, each in resting.items() if each}
     held = replay.holds(resting)
     doomed = replay.doomed(held, ())
     # One that merely waits for those is spared, since they may come once they are freed.
-    shared = {id(held[index].awaited): held[index].awaited for index in doomed}
-    return {seats[i]: held[i].operation.group for i in doomed & set().union(*shared.values())}
+    awaited = replay.awaited_by(held[index] for index in doomed)
+    return {seats[index]: held[index].operation.group for index in doomed & awaited}
 
 
-def _is_under_way(rank: Progress) -> bool:
+def _is_under_way(peer: Peer) -> bool:
+    rank = peer.progress
     needs_peers = rank.call or rank.inside or rank.busy or rank.rests_in
-    return rank.listens and not (rank.waiting and needs_peers)
+    return (peer.alive or rank.left) and peer.listens and not (rank.waiting and needs_peers)
+
+
+class Activity(NamedTuple):
+    """What goes on in the whole job, and must not be cut short."""
+
+    used: Groups  # by threads
+    threads: bool
+    saving: bool
+    mains: bool  # a main thread that still has its groups is not blocked in one
+
+    @staticmethod
+    def of(peers: Sequence[Peer]) -> "Activity":
+        live = [each for alive, each, _ in peers if alive]
+        members = (each for each in live if each.counts and not each.left)
+        return Activity(
+            frozenset().union(*(each.used for each in live)),
+            any(each.threads for each in live),
+            any(each.saving for each in live),
+            any(not (each.waiting and (each.inside or each.busy)) for each in members),
+        )
 
 
 class Stranding:
     """A rank is stranded when it waits for a collective that a peer will never enter."""
 
     def __init__(self, peers: Sequence[Peer]) -> None:
-        present = [each for alive, each in peers if alive or each.left]
+        present = [each for alive, each, _ in peers if alive or each.left]
         self._vanished = len(present) < len(peers)
         # One that has vanished may never have said which groups it was in.
         self._members = Counter(key for each in present for key in each.counts)
-        self._slowest = _slowest(each.counts for _, each in peers)
-        self._left = _slowest(each.counts for _, each in peers if each.left)
-        self._interrupted = _slowest(each.interrupted or {} for _, each in peers)
+        self._slowest = _slowest(each.counts for _, each, _ in peers)
+        self._left = _slowest(each.counts for _, each, _ in peers if each.left)
+        self._interrupted = _slowest(each.interrupted or {} for _, each, _ in peers)
         self._blocked = [
             each.counts
-            for alive, each in peers
+            for alive, each, _ in peers
             if alive and each.waiting and each.busy and len(each.counts) > 1
         ]
         self._doomed, self._deadlocked = _doomed(peers), _deadlocked(peers)
-        coming = [each for each in present if _is_under_way(each)]
+        coming = [peer.progress for peer in peers if _is_under_way(peer)]
         self._under_way = {key for each in coming for key in each.counts}
-        self._in_step = {key for each in coming if each.interrupted is None for key in each.counts}
+        self._in_step = _slowest(each.counts for each in coming if each.interrupted is None)
 
-    def may_be_joined(self, rank: Progress) -> bool:
+    def may_be_joined(self, rank: Progress, activity: Activity) -> bool:
         """Whether a peer may yet come to the call in which the rank waits.
 
         One that the stop has thrown out of its step is expected only at a barrier, as in a
         `finally`. To wait for it in the step's collective would delay this rank's own save.
         """
+        if not rank.waiting or (activity.used and not activity.threads):
+            return False  # a save whose threads only wait may need this rank, and its peer the save
         coming = self._under_way if rank.call in _BARRIERS else self._in_step
-        is_whole = not any(key in self._left or self._has_lost_one(key) for key in rank.inside)
-        return rank.waiting and is_whole and not coming.isdisjoint(rank.inside)
+        groups = rank.inside
+        if not groups and not self.groups_of(rank):  # as in DDP's backward, or at a read of the GPU
+            groups = frozenset(key for key in coming if _is_ahead(rank.counts, self._in_step, key))
+        is_whole = not any(key in self._left or self._has_lost_one(key) for key in groups)
+        return is_whole and not groups.isdisjoint(coming)
 
     def groups_of(self, rank: Progress) -> Groups:
         """Those in which the rank's main thread is stranded."""
@@ -135,24 +161,4 @@ class Stranding:
         return any(
             _is_ahead(counts, peer, key) and any(_is_ahead(peer, counts, other) for other in peer)
             for peer in self._blocked
-        )
-
-
-class Activity(NamedTuple):
-    """What goes on in the whole job, and must not be cut short."""
-
-    used: Groups  # by threads
-    threads: bool
-    saving: bool
-    mains: bool  # a main thread that still has its groups is not blocked in one
-
-    @staticmethod
-    def of(peers: Sequence[Peer]) -> "Activity":
-        live = [each for alive, each in peers if alive]
-        members = (each for each in live if each.counts and not each.left)
-        return Activity(
-            frozenset().union(*(each.used for each in live)),
-            any(each.threads for each in live),
-            any(each.saving for each in live),
-            any(not (each.waiting and (each.inside or each.busy)) for each in members),
         )

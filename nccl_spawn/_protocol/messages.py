@@ -195,12 +195,11 @@ class Progress(NamedTuple):
     inside: Groups = frozenset()  # the group of the main thread's call, if its frames show that
     used: Groups = frozenset()  # by other threads, also those that wait for a peer
     threads: bool = False  # another thread does what may be a save
+    call: str = ""  # the function of c10d that the main thread is in
     saving: bool = False  # the main thread is in a distributed checkpoint that all have entered
     works: bool = False  # its native call uses the CPU, or it has taken the stop and uses the GPU
     sighting: Sighting | None = None  # while it waits for NCCL
     rests_in: Sighting | None = None  # after the signal: its wait for Gloo, where nothing moves
-    call: str = ""  # the function of c10d that the main thread is in
-    listens: bool = False  # added by its supervisor: it has taken the signal, or has a handler
 
 
 @record

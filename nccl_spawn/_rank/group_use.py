@@ -26,6 +26,7 @@ class Use(NamedTuple):
     inside: Groups
     used: Groups
     threads: bool
+    call: str
 
 
 def look(main_thread: int) -> Use:
@@ -42,14 +43,10 @@ def look(main_thread: int) -> Use:
         matters = bool(groups) or not each.daemon
         working |= matters and module_of(top) != communicators.C10D
     main = sys._current_frames().get(main_thread)
-    called = _argument(operations.outside(main), live) if main and live else None
-    return Use(frozenset(communicators.keys(called) if called else ()), used, working)
-
-
-def call_of(main_thread: int) -> str:
-    main = sys._current_frames().get(main_thread)
-    top = operations.outside(main) if main else None
-    return top.f_code.co_name if top and module_of(top) == communicators.C10D else ""
+    main = main and operations.outside(main)
+    called = _argument(main, live) if main and live else None
+    call = main.f_code.co_name if main and module_of(main) == communicators.C10D else ""
+    return Use(frozenset(communicators.keys(called) if called else ()), used, working, call)
 
 
 def await_checkpoints(rank: CurrentRank, failing: bool) -> None:

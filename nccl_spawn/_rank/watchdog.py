@@ -52,8 +52,7 @@ def progress(rank: CurrentRank, waiting: bool = False, busy: bool = False) -> Pr
     facts = rank.last_counts, left, rank.pending.counts_when_raised, waiting, busy, where
     if not rank.stopping:
         return Progress(*facts)
-    report = Progress(*facts, *group_use.look(rank.main_thread), rank.pending.is_saving())
-    return report._replace(call=group_use.call_of(rank.main_thread))
+    return Progress(*facts, *group_use.look(rank.main_thread), rank.pending.is_saving())
 
 
 class Watchdog:

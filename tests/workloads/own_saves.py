@@ -72,8 +72,14 @@ def thread_outlives_its_function(rank):
 def late_to_the_call(rank):
     """The signal finds rank 0 in a call that rank 1 has yet to make. Then they save together."""
     with ddp.group():
+        step, line = ddp.total, "work.wait()"
+        if ddp.BACKEND != "gloo":
+            line = "group.barrier(" if HOW == "cleans up" else ".item()"
+        if "DDP" in HOW:
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+            step, line = model(torch.ones(2)).sum().backward, "run_backward("
         if rank == 0:
-            tell_when_blocked("work.wait()" if ddp.BACKEND == "gloo" else "group.barrier(")
+            tell_when_blocked(line)
         try:
             if HOW == "cleans up":
                 try:
@@ -92,7 +98,7 @@ def late_to_the_call(rank):
                     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
                     ctypes.CDLL(None).usleep(int(SLOW * 1e6))  # as a write to a slow disk
                     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                ddp.total()
+                step()
         finally:
             emit("saved", total=ddp.total(), aborted=nccl_spawn.aborted())
 
