@@ -57,6 +57,13 @@ def test_a_collective_is_not_aborted_while_a_peer_is_on_its_way_there(launch, ri
     assert [(each["total"], each["aborted"]) for each in job.events("saved")] == [(2, False)] * 2
 
 
+def test_nor_is_one_of_an_exit_handler_while_a_peer_is_in_its_own(launch, ring):
+    job = launch("cli", "own_saves.saves_at_exit", env=ring).wait_for("ready")
+    ctrl_c(job)
+    assert job.end(STOPPING) == 130
+    assert [(each["total"], each["aborted"]) for each in job.events("saved")] == [(2, False)] * 2
+
+
 def test_orphans_warn_each_other(launch, ring):
     job = launch("cli", "own_saves.neighbours", 3, env={**ring, "JOB_HOW": "orphans, just in time"})
     release(job.wait_for("ready", 3))

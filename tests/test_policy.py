@@ -26,6 +26,7 @@ def aborts(story):
 CTRL_C = (0, e.Signalled(SIGINT))
 OWN_HANDLER = says(0, 1, m.Handlers(frozenset([SIGINT])))
 RAISED_IN_0 = says(0, 0, m.Raised())
+NEW_GROUP = "_new_process_group_helper"
 BLOCKED = says(0.1, 1, m.Progress({}, waiting=True))
 
 
@@ -89,6 +90,22 @@ def test_a_rank_with_nccl_stays_until_its_peer_has_aborted():
     holding += [says(0.2, 0, m.Holding(nccl=True, store=False))]
     story = Story([CTRL_C, *holding, *busy(1, 5, 1, 15), says(1.5, 1, m.Aborted())], 3)
     assert story.times(a.Tell(0, m.Release())) == [1.5]
+
+
+@pytest.mark.parametrize(
+    ("peer", "at"),
+    [
+        ([says(0, 1, m.Raised()), says(9, 1, m.Teardown(True, final=True))], 9),
+        ([says(0, 1, m.Raised())], 27),
+        ([says(0, 1, m.Raised()), says(2, 1, m.Progress({}, waiting=True, call=NEW_GROUP))], 2),
+        ([BLOCKED], 1),
+    ],
+    ids=["ends", "never ends", "makes a group", "is deaf"],
+)
+def test_in_a_stop_the_stores_host_stays_while_a_peer_may_use_it(peer, at):
+    host = [RAISED_IN_0, says(0.1, 0, m.Teardown(True, final=True))]
+    story = Story([CTRL_C, *host, says(0.2, 0, m.Holding(nccl=False, store=True)), *peer])
+    assert story.times(a.Tell(0, m.Release())) == [pytest.approx(at, abs=0.06)]
 
 
 def test_the_grace_of_a_normal_end_counts_only_while_no_rank_works():

@@ -56,7 +56,9 @@ def test_a_cut_says_which_rank_which_group_and_why(launch):
     ]
 
 
-@pytest.mark.parametrize("how", ["cleans up", "has a handler", "has a handler, in DDP"])
+@pytest.mark.parametrize(
+    "how", ["cleans up", "cleans up, async", "has a handler", "has a handler, in DDP"]
+)
 @pytest.mark.parametrize("launcher", ["cli", "start", "torchrun"])
 def test_a_rank_is_not_cut_off_from_a_peer_that_is_still_to_come(launch, launcher, how):
     job = launch(launcher, "own_saves.late_to_the_call", env={"JOB_HOW": how})
@@ -74,6 +76,38 @@ def test_it_is_freed_if_that_peer_waits_for_it_in_turn(launch, how):
     ctrl_c(job.wait_for("ready", 1).wait_for("blocked", 1))
     assert job.end(STOPPING) == 130
     assert job.ranks("saved") == [0, 1], job
+
+
+@pytest.mark.parametrize("how", ["interrupted", "own exit", "one has returned"])
+@pytest.mark.parametrize("launcher", ["cli", "torchrun"])
+def test_exit_handlers_may_save_together(launch, launcher, how):
+    job = launch(launcher, "own_saves.saves_at_exit", env={"JOB_HOW": how}).wait_for("ready")
+    ctrl_c(job.wait_for("blocked", 1) if how == "one has returned" else job)
+    job.end(STOPPING)
+    assert [event["total"] for event in job.events("saved")] == [2, 2], job
+    assert not forced(job)
+
+
+def test_exit_handlers_that_wait_for_each_other_are_freed(launch):
+    job = launch("cli", "own_saves.deadlocks_at_exit", env={"NCCL_SPAWN_SHUTDOWN_TIMEOUT": "150"})
+    ctrl_c(job.wait_for("ready", 1).wait_for("blocked", 1))
+    assert job.end(STOPPING) == 130
+    assert "had to be killed" not in job.err
+
+
+@pytest.mark.parametrize("launcher", ["cli", "torchrun"])
+def test_the_store_stays_for_a_peer_that_cleans_up(launch, launcher):
+    job = launch(launcher, "own_saves.saves_through_the_store").wait_for("ready")
+    ctrl_c(job)
+    job.end(STOPPING)
+    assert [event["step"] for event in job.events("saved")] == [7, 7], job
+
+
+def test_it_goes_if_that_peer_only_waits_there_for_its_host(launch):
+    env = {"NCCL_SPAWN_SHUTDOWN_TIMEOUT": "150"}
+    job = launch("cli", "own_saves.fails_before_a_new_group", env=env)
+    assert job.end(60) == 1
+    assert job.ranks("finally") == [0, 1], job
 
 
 def test_a_thread_of_the_scripts_own_keeps_its_group(launch):

@@ -115,13 +115,23 @@ def _kill_time(state: State, rank: RankState, scene: force.Scene) -> float:
     return min(deadline, max(rank.spent_at, force.last_effect(rank)) + AFTER_ABORT)
 
 
+def _may_use_store(state: State, rank: RankState, now: float) -> bool:
+    """Its host leaves in time not to be killed, and at once if the peer merely waits for it."""
+    if rank.final or not (stop := state.stop):
+        return not rank.final
+    progress = rank.progress
+    makes_a_group = progress.waiting and progress.call.endswith("_group_helper")
+    is_late = now >= stop.at + stop.grace - _margin(stop.grace, at_work=False)
+    return not (makes_a_group or is_late or rank.spent_at is not None)
+
+
 def release(state: State, now: float) -> Result:
     """Let ranks exit once their peers no longer need their GPU memory or their store."""
     holding = [i for i, rank in enumerate(state.ranks) if rank.holds_nccl or rank.holds_store]
     if not holding or state.launching:
         return state, ()
     live = [rank for rank in state.ranks if rank.alive and rank.killed_at is None]
-    store_free = state.stop is not None or all(rank.final for rank in live)
+    store_free = not any(_may_use_store(state, rank, now) for rank in live)
     gpu_free = state.stop is None or all(
         rank.aborted or (rank.progress.left and not rank.progress.busy) for rank in live
     )

@@ -86,7 +86,7 @@ def notice_if_slow(state: State, now: float) -> Result:
     places = {
         state.number(index): rank.progress.where
         for index, rank in enumerate(state.ranks)
-        if rank.alive and not (rank.holds_nccl or rank.overdue)
+        if rank.alive and not (rank.holds_nccl or rank.holds_store or rank.overdue)
     }
     nodes = awaited_nodes(state) if state.phase == "concluding" and state.interrupt else ()
     heirs = state.heirs if state.phase == "running" else ()

@@ -30,13 +30,19 @@ def _is_ahead(counts: Counts, of: Counts, key: GroupKey) -> bool:
     return of.get(key, UNCOUNTED) != UNCOUNTED and counts.get(key, 0) > of[key]
 
 
-def _doomed(peers: Sequence[Peer]) -> dict[int | None, GroupKey]:
+def _has_left(peer: Peer, at_exit: bool) -> bool:
+    """To a rank that is `at_exit`, a peer has not while its own exit handlers are still to end."""
+    return peer.progress.left and not (at_exit and peer.alive and peer.progress.exiting)
+
+
+def _doomed(peers: Sequence[Peer], at_exit: bool) -> dict[int | None, GroupKey]:
     """By seat: the group of an NCCL operation that can never end."""
     sightings = {index: each.sighting for index, (_, each, _) in enumerate(peers)}
     blocked = {i: s for i, s in sightings.items() if s and s.blocked and peers[i].alive}
+    blocked = {i: each for i, each in blocked.items() if peers[i].progress.exiting == at_exit}
     if not blocked:
         return {}
-    gone = {i for i, (alive, each, _) in enumerate(peers) if each.left or not alive}
+    gone = {i for i, peer in enumerate(peers) if _has_left(peer, at_exit) or not peer.alive}
     held = replay.holds(sightings, gone=gone)
     held = {i: held[i] for i in blocked if i in held and held[i].operation.group.backend == "nccl"}
     return {blocked[i].seat: held[i].operation.group for i in replay.doomed(held, gone)}
@@ -90,16 +96,20 @@ class Stranding:
         # One that has vanished may never have said which groups it was in.
         self._members = Counter(key for each in present for key in each.counts)
         self._slowest = _slowest(each.counts for _, each, _ in peers)
-        self._left = _slowest(each.counts for _, each, _ in peers if each.left)
+        self._left = {
+            at_exit: _slowest(peer.progress.counts for peer in peers if _has_left(peer, at_exit))
+            for at_exit in (False, True)
+        }
         self._interrupted = _slowest(each.interrupted or {} for _, each, _ in peers)
         self._blocked = [
             each.counts
             for alive, each, _ in peers
             if alive and each.waiting and each.busy and len(each.counts) > 1
         ]
-        self._doomed, self._deadlocked = _doomed(peers), _deadlocked(peers)
+        self._doomed = _doomed(peers, at_exit=False) | _doomed(peers, at_exit=True)
+        self._deadlocked = _deadlocked(peers)
         coming = [peer.progress for peer in peers if _is_under_way(peer)]
-        self._under_way = {key for each in coming for key in each.counts}
+        self._under_way = _slowest(each.counts for each in coming)
         self._in_step = _slowest(each.counts for each in coming if each.interrupted is None)
 
     def may_be_joined(self, rank: Progress, activity: Activity) -> bool:
@@ -112,9 +122,10 @@ class Stranding:
             return False  # a save whose threads only wait may need this rank, and its peer the save
         coming = self._under_way if rank.call in _BARRIERS else self._in_step
         groups = rank.inside
-        if not groups and not self.groups_of(rank):  # as in DDP's backward, or at a read of the GPU
-            groups = frozenset(key for key in coming if _is_ahead(rank.counts, self._in_step, key))
-        is_whole = not any(key in self._left or self._has_lost_one(key) for key in groups)
+        if not groups and not self.groups_of(rank):  # in DDP's backward, a Work or a GPU read
+            groups = frozenset(key for key in coming if _is_ahead(rank.counts, coming, key))
+        left = self._left[rank.exiting]
+        is_whole = not any(key in left or self._has_lost_one(key) for key in groups)
         return is_whole and not groups.isdisjoint(coming)
 
     def groups_of(self, rank: Progress) -> Groups:
@@ -143,7 +154,8 @@ class Stranding:
         return self._vanished and self._members[key] < key.size
 
     def _is_stranded(self, rank: Progress, key: GroupKey) -> bool:
-        left_behind = self._has_lost_one(key) or _is_ahead(rank.counts, self._left, key)
+        left = self._left[rank.exiting]
+        left_behind = self._has_lost_one(key) or _is_ahead(rank.counts, left, key)
         if key.backend != "nccl":
             # Gloo also counts sends and receives, so live ranks can differ with no fault.
             return left_behind or bool(

@@ -195,11 +195,12 @@ class Progress(NamedTuple):
     inside: Groups = frozenset()  # the group of the main thread's call, if its frames show that
     used: Groups = frozenset()  # by other threads, also those that wait for a peer
     threads: bool = False  # another thread does what may be a save
-    call: str = ""  # the function of c10d that the main thread is in
+    call: str = ""  # the function of c10d that the main thread is in, or whose Work it awaits
     saving: bool = False  # the main thread is in a distributed checkpoint that all have entered
     works: bool = False  # its native call uses the CPU, or it has taken the stop and uses the GPU
     sighting: Sighting | None = None  # while it waits for NCCL
     rests_in: Sighting | None = None  # after the signal: its wait for Gloo, where nothing moves
+    exiting: bool = False  # it has left, but its exit handlers may yet use its groups
 
 
 @record

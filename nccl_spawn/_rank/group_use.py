@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .._protocol.frames import module_of, outwards
 from .._protocol.groups import Groups, of_backend
 from .._system.pristine import thread, time
-from . import communicators, lingering
+from . import communicators, ledger, lingering
 from .current import CurrentRank
 from .patches import operations
 
@@ -43,9 +43,11 @@ def look(main_thread: int) -> Use:
         matters = bool(groups) or not each.daemon
         working |= matters and module_of(top) != communicators.C10D
     main = sys._current_frames().get(main_thread)
+    work = operations.work_awaited_in(main) if main else None
     main = main and operations.outside(main)
     called = _argument(main, live) if main and live else None
     call = main.f_code.co_name if main and module_of(main) == communicators.C10D else ""
+    call = call or ("" if work is None else ledger.name_of(work))
     return Use(frozenset(communicators.keys(called) if called else ()), used, working, call)
 
 

@@ -98,6 +98,12 @@ def uncounted() -> int:
     return replays + sum(book.transfers for _, book, _ in list(_books.values()) if book.is_nccl)
 
 
+def name_of(work: Any) -> str:
+    """Of the operation that has returned this Work."""
+    made = (entries for entries, each, _ in reversed(list(lines)) if each and each() is work)
+    return next((Call(*entries[0]).name for entries in made if entries), "")
+
+
 def noting(name: str, sized: int | None, original: Method) -> Method:
     """Stands in for a group's method. `sized`: the argument whose size the ranks must agree on.
 

@@ -52,7 +52,8 @@ def progress(rank: CurrentRank, waiting: bool = False, busy: bool = False) -> Pr
     facts = rank.last_counts, left, rank.pending.counts_when_raised, waiting, busy, where
     if not rank.stopping:
         return Progress(*facts)
-    return Progress(*facts, *group_use.look(rank.main_thread), rank.pending.is_saving())
+    report = Progress(*facts, *group_use.look(rank.main_thread), rank.pending.is_saving())
+    return report._replace(exiting=rank.exiting and bool(counts) and not rank.destroying)
 
 
 class Watchdog:
@@ -177,8 +178,9 @@ class Watchdog:
         if report.busy or of_backend("nccl", report.inside):
             return report._replace(sighting=queued.sight(rank, blocking.block_of(rank), {}))
         is_long = now > (self._blocked_since or now) + _LONG_WAIT
-        # One that has not had the signal is freed anyway, and may then come to its peers.
-        if is_long and report.counts and rank.pending.has_had_signal and not report.saving:
+        # A deaf one is freed anyway, and may then come to its peers.
+        listens = rank.pending.has_had_signal or rank.ended
+        if is_long and report.counts and listens and not report.saving:
             return report._replace(rests_in=self._monitor.rest_in_gloo())
         return report
 

@@ -1,5 +1,6 @@
 """Workloads that save by their own means, or must not, while the job is being stopped."""
 
+import atexit
 import ctypes
 import os
 import signal
@@ -75,20 +76,25 @@ def late_to_the_call(rank):
         step, line = ddp.total, "work.wait()"
         if ddp.BACKEND != "gloo":
             line = "group.barrier(" if HOW == "cleans up" else ".item()"
+        if "async" in HOW:
+            line = "True).wait()"
         if "DDP" in HOW:
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
             step, line = model(torch.ones(2)).sum().backward, "run_backward("
         if rank == 0:
             tell_when_blocked(line)
         try:
-            if HOW == "cleans up":
+            if HOW.startswith("cleans up"):
                 try:
                     emit("ready")
                     if rank == 1:
                         idle()
                 finally:
                     time.sleep(SLOW * rank)
-                    dist.barrier()
+                    if "async" in HOW:
+                        dist.barrier(async_op=True).wait()
+                    else:
+                        dist.barrier()
             else:
                 if rank == 1:
                     signal.signal(signal.SIGINT, lambda *_: None)
@@ -120,6 +126,56 @@ def needs_the_rank_at_the_barrier(rank):
                 with ThreadPoolExecutor() as pool:
                     pool.submit(ddp.total, saves).result()
             emit("saved")
+
+
+def saves_at_exit(rank):
+    """Rank 1 is the slower. Rank 0 may be in its exit handler before the signal comes."""
+
+    def save():
+        time.sleep(SLOW * rank)
+        try:
+            ddp.total()
+        finally:
+            emit("saved", total=ddp.total(), aborted=nccl_spawn.aborted())
+
+    ddp.init()
+    atexit.register(save)
+    if HOW == "own exit":
+        signal.signal(signal.SIGINT, lambda *_: sys.exit(3))
+    if HOW == "one has returned" and rank == 0:
+        tell_when_blocked("work.wait()")
+        emit("ready")
+    else:
+        plain.waits_bare()
+
+
+def deadlocks_at_exit(rank):
+    ddp.init()
+    atexit.register(lambda: dist.recv(torch.zeros(1), src=1 - rank))
+    if rank == 0:
+        tell_when_blocked("dist.recv(")
+    else:
+        plain.waits_bare()
+
+
+def saves_through_the_store(rank):
+    ddp.init()
+    store = dist.distributed_c10d._get_default_store()
+    try:
+        plain.waits_bare()
+    finally:
+        if rank == 0:
+            store.set("step", "7")
+        time.sleep(SLOW * rank)
+        emit("saved", step=int(store.get("step")))
+
+
+def fails_before_a_new_group(rank):
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    with ddp.group():
+        if rank == 0:
+            plain.boom()
+        dist.new_group()
 
 
 def misses_a_nudge(rank):
