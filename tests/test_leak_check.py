@@ -305,6 +305,43 @@ def test_one_that_is_held_and_never_ended_fails_the_run_at_its_exit(run_pytest, 
     assert sorted(named) == ["test_keeps_a_popen", "test_keeps_a_process"], job
 
 
+@pytest.mark.clients
+def test_a_rerun_that_passes_does_not_hide_the_first_attempts_leak(run_pytest):
+    needs("pytest_rerunfailures")
+    suite = """
+        import subprocess
+        attempts = []
+        def test_flaky():
+            attempts.append(None)
+            if len(attempts) == 1:
+                subprocess.Popen(["sleep", "100"])
+                raise OSError
+    """
+    job = run_pytest(suite, "--fail-on-leak", "--reruns=1")
+    assert (job.end(), errors(job)) == (1, ["test_flaky"]), job
+    assert "sleep 100" in job.out
+
+
+def test_mocks_of_a_wide_fixture_do_not_shift_the_blame(run_pytest):
+    suite = """
+        import subprocess, pytest
+        from unittest import mock
+
+        @pytest.fixture(scope="module", autouse=True)
+        def mocks():
+            with mock.patch("os.listdir"), mock.patch("builtins.open"), mock.patch("json.dumps"):
+                yield
+
+        def test_leaks():
+            subprocess.Popen(["sleep", "100"])
+
+        def test_innocent():
+            pass
+    """
+    job = run_pytest(suite, "--fail-on-leak")
+    assert (job.end(), errors(job)) == (1, ["test_leaks"]), job
+
+
 def test_a_mode_that_only_reports_fails_nothing_and_ends_nothing(run_pytest):
     suite = """
         import subprocess

@@ -48,7 +48,7 @@ def test_each_test_has_one_result_and_the_right_one(run_pytest, flags):
     found = results(job)
     assert [(name, text) for name, kind, text in found if kind != name.split("_")[1]] == []
     texts = {name.removeprefix("test_"): text for name, _, text in found}
-    assert len(texts) == len(found) == 38
+    assert len(texts) == len(found) == 41
 
     for name, expected in {
         "failed_by_an_assertion": [
@@ -59,6 +59,7 @@ def test_each_test_has_one_result_and_the_right_one(run_pytest, flags):
         ],
         "failed_while_its_teardown_waits_for_a_busy_peer": ["assert 1 == 0"],
         "failed_by_a_crash": ["rank 1", "SIGSEGV", "ctypes.string_at(0)", "last words"],
+        "failed_among_mocks": ["assert 1 == 0", "rank 1 failed"],
         "failed_by_os_exit": ["rank 1", "exit code 0"],
         "failed_by_a_deadlock": ["deadlock: ranks 0 and 1 wait for each other", "dist.recv("],
         "failed_by_leaving_early": ["rank 0 left early"],

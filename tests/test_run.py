@@ -71,6 +71,37 @@ def test_captured_tensors_are_copies_and_arguments_and_shared_ones_are_shared():
     assert shared.tolist() == passed.tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "uint16"])
+def test_tensors_of_the_newer_types_go_there_and_back(name):
+    import torch
+
+    if not hasattr(torch, name):
+        pytest.skip(f"this torch has no {name}")
+    plain = torch.arange(4).to(getattr(torch, name))[1:]
+    tagged = plain.clone()
+    tagged.scale = 2
+    frozen = torch.nn.Parameter(plain.clone(), requires_grad=False)
+    [back] = nccl_spawn.run(lambda rank: (plain, tagged, frozen))
+    assert [(each.dtype, each.float().tolist()) for each in back] == [(plain.dtype, [1, 2, 3])] * 3
+    assert (back[1].scale, type(back[2])) == (2, torch.nn.Parameter)
+
+
+def test_an_exit_handler_that_a_stop_cuts_short_prints_no_traceback(python):
+    job = python("""
+        import atexit, events, nccl_spawn
+
+        def work(rank):
+            if rank == 0:
+                return atexit.register(lambda: (events.emit("exiting"), events.idle())) and None
+            events.wait_for("exiting")
+            raise ValueError("the cause")
+
+        nccl_spawn.run(work, nprocs=2)
+    """)
+    assert job.end() == 1
+    assert "the cause" in job.err and "Exception ignored" not in job.err, job
+
+
 def test_a_scripts_classes_reach_loader_workers_and_peers_and_come_back(python):
     job = python("""
         import dataclasses, nccl_spawn, torch, torch.distributed as dist

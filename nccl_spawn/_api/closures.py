@@ -12,7 +12,7 @@ from multiprocessing import reduction
 from types import CodeType
 from typing import Any, ClassVar
 
-from .._protocol.by_value import ValuePickler, is_definition, is_in_main
+from .._protocol.by_value import ValuePickler, is_definition, is_in_main, reduce_tensor
 from .pickled_calls import Deferred, in_rank
 
 
@@ -62,7 +62,7 @@ class ClosurePickler(ValuePickler):
             self._files.add(value.co_filename)
         if self._depth and self._torch:
             if type(value) in (self._torch.Tensor, self._torch.nn.Parameter):
-                return value.__reduce_ex__(self.proto)
+                return reduce_tensor(value, self.proto)
             if type(value) is self._torch.UntypedStorage and (
                 value.device.type != "cpu" or not value.is_shared()
             ):

@@ -38,6 +38,18 @@ def _attribute(module: str, name: str) -> object:
     return getattr(import_module(module), name)
 
 
+def reduce_tensor(tensor: Any, protocol: int) -> Any:
+    """For float8 and other newer types, torch pickles a storage that it then cannot load."""
+    torch = sys.modules["torch"]
+
+    def typed(part: Any) -> Any:
+        if type(part) is torch.UntypedStorage:
+            return torch.TypedStorage(wrap_storage=part, dtype=torch.uint8, _internal=True)
+        return tuple(map(typed, part)) if type(part) is tuple else part
+
+    return typed(tensor.__reduce_ex__(protocol))
+
+
 class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table: ClassVar[Any] = ChainMap(
         # cloudpickle would drop the file's name, which tracebacks, verdicts and coverage need.

@@ -6,10 +6,10 @@ never leaves half a message, and Python's one-byte signal wake-ups can share the
 
 import errno
 import os
-import pickle
 import socket
 from _socket import socket as plain_socket  # `socket.socket` may be a library's
 from collections.abc import Iterator, Sequence
+from pickle import dumps, loads  # as they are before a test mocks them
 from typing import Any
 
 from .._system.descriptors import file_holding, take_contents
@@ -39,7 +39,7 @@ class Channel:
 
     def send(self, message: object, *, wait: bool = True, fds: Sequence[int] = ()) -> bool:
         """Return whether it was sent. Without `wait`, a full socket drops it."""
-        data = pickle.dumps(message, protocol=4)
+        data = dumps(message, protocol=4)
         if len(data) <= _PACKET:
             return self._send(data, fds, wait)
         file = file_holding(data)
@@ -93,7 +93,7 @@ class Channel:
             if not data:
                 self.ended = True
             else:
-                yield Heard(data[0]) if len(data) == 1 else pickle.loads(data)
+                yield Heard(data[0]) if len(data) == 1 else loads(data)
 
     def hang_up(self) -> None:
         """Unlike close(), this is heard although a forked child holds the descriptor too."""

@@ -1,6 +1,7 @@
 """What pytest's process and the ranks of a marked test tell each other."""
 
-import json
+import io
+from json import dumps, loads  # as they are before a test mocks them
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,15 +35,15 @@ class Trial(NamedTuple):
         return self.folder / f"{rank}.{kind}"
 
     def record(self, rank: int, kind: str, /, **entry: object) -> None:
-        with open(self.file(rank, kind), "a", encoding="ascii") as file:
-            file.write(json.dumps(entry, default=str) + "\n")
+        with io.FileIO(self.file(rank, kind), "a") as file:  # `open` may be a mock too
+            file.write(f"{dumps(entry, default=str)}\n".encode())
 
     def text(self, rank: int, kind: str) -> str:
         file = self.file(rank, kind)
         return file.read_text(errors="replace") if file.exists() else ""
 
     def records(self, rank: int, kind: str) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.text(rank, kind).split("\n")[:-1]]
+        return [loads(line) for line in self.text(rank, kind).split("\n")[:-1]]
 
 
 def names_of(item: Any) -> tuple[str, ...]:

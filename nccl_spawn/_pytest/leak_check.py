@@ -2,13 +2,14 @@
 
 import atexit
 import inspect
-import json
+import io
 import os
 import resource
 import stat
 import sys
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from json import dumps, loads  # as they are before a test mocks them
 from multiprocessing import util
 from typing import Any
 
@@ -81,6 +82,7 @@ class LeakCheck:
         self._item: pytest.Item | None = None
         self._fixtures: set[Any] = set()
         self._has_told = False
+        self._unlogged: list[tuple[pytest.TestReport, Leaks]] = []
         # What is found after its test's last report. xdist's workers write to the controller's.
         self._is_worker = hasattr(config, "workerinput")
         given = getattr(config, "workerinput", {}).get(_FOR_WORKERS)
@@ -92,14 +94,14 @@ class LeakCheck:
 
     def _put_off(self, leaks: Leaks) -> None:
         for origin, processes in leaks.items():
-            with open(self._late, "a", encoding="ascii") as file:
-                file.write(json.dumps([*origin[:2], _text(origin, processes)]) + "\n")
+            with io.FileIO(self._late, "a") as file:  # `open` may be a mock too
+                file.write(f"{dumps([*origin[:2], _text(origin, processes)])}\n".encode())
 
     def _take_late(self) -> list[Any]:
         if self._is_worker:
             return []
-        with open(self._late, "r+", encoding="ascii") as file:
-            late = [json.loads(line) for line in file]
+        with io.FileIO(self._late, "r+") as file:
+            late = [loads(line) for line in file.read().splitlines()]
             file.truncate(0)
         return late
 
@@ -148,10 +150,24 @@ class LeakCheck:
         if swept := tuple(each for each in swept if not self._suspects.is_allowed(each.command)):
             leaks[origin] = leaks.get(origin, ()) + swept
         if self._fails and origin in leaks and not report.failed:
+            self._unlogged.append((report, {origin: leaks[origin]}))
             report.outcome, report.longrepr = "failed", _text(origin, leaks.pop(origin))
             vars(report).pop("wasxfail", None)
         self._put_off(leaks)
         return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed:
+            self._unlogged = [each for each in self._unlogged if each[0] is not report]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        """A plugin that runs the test again takes the failure out of its report."""
+        try:
+            return (yield)
+        finally:
+            while self._unlogged:
+                self._put_off(self._unlogged.pop()[1])
 
     def pytest_unconfigure(self) -> None:
         resource.setrlimit(self._marker.limit, self._original)

@@ -1,6 +1,7 @@
 """Tells a native call that computes, or moves data, from one that only waits."""
 
 import os
+import posix  # `os.listdir` may be a test's mock
 from contextlib import suppress
 
 from .._system import process
@@ -34,7 +35,7 @@ class CpuMeter:
 def gloo_ticks() -> int | None:
     """The CPU time of the threads that do a Gloo operation's work. None if one is at it now."""
     pid, total = os.getpid(), 0
-    for each in map(int, os.listdir("/proc/self/task")):
+    for each in map(int, posix.listdir("/proc/self/task")):
         if each == pid or process.read(pid, f"task/{each}/comm") == b"pt_gloo_runloop\n":
             fields = process.stat_fields(pid, f"task/{each}/stat")
             if fields[0] != b"S":
@@ -47,7 +48,7 @@ def _ticks() -> dict[int, int]:
     others = {thread.get_native_id(), *(each.native_id for each, _ in own_threads())}
     ticks = {}
     with suppress(OSError):  # there may be no descriptor to spare
-        for each in set(map(int, os.listdir("/proc/self/task"))) - others:
+        for each in set(map(int, posix.listdir("/proc/self/task"))) - others:
             fields = process.stat_fields(os.getpid(), f"task/{each}/stat")
             ticks[each] = sum(map(int, fields[11:13]))
     return ticks

@@ -35,6 +35,7 @@ class CurrentRank:
         self.send = connection.channel.send
         self.marks, self.origin = marks, origin
         self.main_thread = thread.get_ident()
+        self.exits_as_script = origin == "script"  # else in multiprocessing's order
 
         self.stopping = False
         self.answered = True  # the main thread has run the handler of the last nudge

@@ -37,6 +37,7 @@ def main(rank: int, trial: Trial) -> None:
     assert current.rank is not None
     # A stop must not land in pytest's own code, and lose a report, nor cut a teardown short.
     current.rank.pending.shielded = True
+    current.rank.exits_as_script = True  # as pytest does, which ends a pool that a test has kept
     item.config.pluginmanager.register(runner := _Runner(current.rank, trial))
     try:
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)

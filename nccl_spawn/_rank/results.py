@@ -6,7 +6,7 @@ import pickle
 import sys
 from typing import Any
 
-from .._protocol.by_value import ValuePickler, is_definition, is_in_main
+from .._protocol.by_value import ValuePickler, is_definition, is_in_main, reduce_tensor
 
 
 class _Outliving(ValuePickler):
@@ -24,7 +24,9 @@ class _Outliving(ValuePickler):
             copy = value.detach().cpu().requires_grad_(value.requires_grad)
             if isinstance(value, sys.modules["torch"].nn.Parameter):
                 copy = type(value)(copy, value.requires_grad)
-            return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return reduce_tensor(copy, pickle.HIGHEST_PROTOCOL)
+        if type(value) is self._tensor:
+            return reduce_tensor(value, pickle.HIGHEST_PROTOCOL)
         if is_definition(value) and is_in_main(value):
             return NotImplemented  # the caller has it, and a copy would replace its methods
         if isinstance(value, BaseException) and _has_own_arguments(type(value)):

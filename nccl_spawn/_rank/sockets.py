@@ -87,7 +87,7 @@ def _cut(wanted: Callable[[plain_socket], bool]) -> int:
 
 def _visit(wanted: Callable[[plain_socket], bool], act: Callable[[plain_socket], None]) -> int:
     visited = 0
-    for name in os.listdir("/proc/self/fd"):
+    for name in posix.listdir("/proc/self/fd"):
         with suppress(OSError):
             if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
                 continue

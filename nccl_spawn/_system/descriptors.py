@@ -1,6 +1,7 @@
 """File descriptors: nameless files, spare ones, and numbers that nobody else will reach."""
 
 import fcntl
+import io
 import os
 import resource
 from contextlib import suppress
@@ -24,7 +25,7 @@ def anonymous_file() -> int:
 def file_holding(data: bytes | memoryview) -> int:
     fd = anonymous_file()
     try:
-        with open(fd, "wb", closefd=False) as file:
+        with io.BufferedWriter(io.FileIO(fd, "w", closefd=False)) as file:  # `open` may be a mock
             file.write(data)
     except BaseException:
         os.close(fd)
@@ -33,7 +34,7 @@ def file_holding(data: bytes | memoryview) -> int:
 
 
 def take_contents(fd: int) -> bytes:
-    with open(fd, "rb") as file:
+    with io.FileIO(fd) as file:
         file.seek(0)
         return file.read()
 

@@ -3,6 +3,7 @@
 The guardian runs on this, without site-packages, which is why it does not use psutil.
 """
 
+import io
 import os
 from contextlib import suppress
 from typing import NamedTuple
@@ -21,7 +22,7 @@ class Stat(NamedTuple):
 def read(pid: int, name: str) -> bytes:
     """A file of /proc/PID, or nothing if the process is gone or hidden."""
     try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        with io.FileIO(f"/proc/{pid}/{name}") as file:  # `open` may be a test's mock
             return file.read()
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""

@@ -6,6 +6,7 @@ or a process group, it survives a double fork and setsid. Those two only back it
 """
 
 import os
+import posix  # `os.listdir` may be a test's mock
 import resource
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -73,7 +74,7 @@ def _listed_limit(pid: int, limit: int) -> int:
 
 def _pids() -> list[int]:
     me = os.getpid()
-    names = reversed(os.listdir("/proc"))
+    names = reversed(posix.listdir("/proc"))
     return [pid for name in names if name.isdigit() and (pid := int(name)) != me]
 
 

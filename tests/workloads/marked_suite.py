@@ -10,6 +10,8 @@ import tempfile
 import time
 import unittest
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ import events
 
 pytestmark = pytest.mark.nccl_spawn(nprocs=2)
 FOLDER = tempfile.TemporaryDirectory()
+POOLS = []
 atexit.register(events.emit, "module's exit handler")
 random.seed(7)
 state = []
@@ -224,6 +227,27 @@ def test_error_of_a_mistyped_keyword():
 @pytest.mark.nccl_spawn(nprocs=0)
 def test_error_of_no_ranks():
     pass
+
+
+@pytest.fixture
+def mocks(monkeypatch):
+    for name in ("builtins.open", "json.dumps", "pickle.dumps", "os.listdir"):
+        monkeypatch.setattr(name, mock.MagicMock())
+
+
+def test_passed_among_mocks(mocks):
+    dist.barrier()
+
+
+def test_failed_among_mocks(mocks):
+    assert dist.get_rank() == 0
+    dist.barrier()
+
+
+@pytest.mark.nccl_spawn(timeout=40)
+def test_passed_and_keeps_a_pool():
+    POOLS.append(ProcessPoolExecutor(1))
+    assert POOLS[0].submit(abs, -1).result() == 1
 
 
 class TestCase(unittest.TestCase):

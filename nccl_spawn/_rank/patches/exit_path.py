@@ -23,7 +23,7 @@ def finish_users_work(rank: CurrentRank, failed: bool) -> None:
     steps = [join, atexit._run_exitfuncs]
     if util := sys.modules.get("multiprocessing.util"):
         # This multiprocessing ends its daemon children first, and a thread may be waiting for that.
-        early = rank.origin != "script" and sys.version_info < (3, 13) and not failed
+        early = not rank.exits_as_script and sys.version_info < (3, 13) and not failed
         steps.insert(0 if early else 2, util._exit_function)
         if rank.would_be_dead:
             _limit_queue_flushes(util)

@@ -10,9 +10,9 @@ def install() -> None:
 
     def hook(unraisable: "sys.UnraisableHookArgs") -> None:
         rank = current.rank
-        if rank is None or rank.ended or not rank.pending.is_ours(unraisable.exc_value):
+        if rank is None or not rank.pending.is_ours(unraisable.exc_value):
             previous(unraisable)
-        else:
+        elif not rank.ended:  # else it has ended an exit handler, as it was meant to
             rank.pending.on_swallowed(unraisable.exc_value)
 
     sys.unraisablehook = hook
