@@ -51,7 +51,7 @@ def test_a_caller_with_no_descriptor_left_still_ends_its_job(python, limit):
 
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_when_our_sweep_fails_the_guardian_makes_one(faulty, entry):
-    code = "real = os.listdir; os.listdir = lambda path: real('/no' if path == '/proc' else path)"
+    code = "import posix; posix.listdir = lambda at: os.listdir('/no' if at == '/proc' else at)"
     job = faulty(entry, "plain.leaves_a_daemon", code)
     job.release()
     job.until(lambda: job.status is not None, "the launcher's exit")
