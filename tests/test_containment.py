@@ -51,7 +51,7 @@ def test_a_chain_of_processes_that_fork_and_exit_is_caught(cli):
 
 def test_also_if_each_link_is_gone_before_a_slow_sweep_gets_to_it(python):
     caller = """
-    import nccl_spawn
+    import nccl_spawn, posix
     listdir, delays = os.listdir, [0.2] * 12
     def slow(folder):
         names = listdir(folder)
@@ -59,8 +59,9 @@ def test_also_if_each_link_is_gone_before_a_slow_sweep_gets_to_it(python):
             time.sleep(delays.pop())
         return names
     if __name__ == "__main__":
-        os.listdir = slow
+        posix.listdir = slow
         nccl_spawn.start(leave_a_chain, nprocs=2)
+        assert len(delays) < 12, "the sweep was not slowed"
     """
     assert python(CHAIN + caller).end(STOPPING) == 0
 
