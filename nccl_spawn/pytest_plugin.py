@@ -1,8 +1,13 @@
 """Declares the options and markers. Until one is used, nothing else of ours is imported."""
 
 import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
+
+if TYPE_CHECKING:
+    from ._pytest.forks import Forks
 
 _FLAGS = {
     "fail_on_leak": "fail a test that leaves a process behind, and end that process",
@@ -14,6 +19,7 @@ _MARKERS = [
     "ranks, with the process group ready",
     "allow_leaks: --fail-on-leak does not blame this test for the processes that it starts",
 ]
+_FORKS = pytest.StashKey["Forks"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -45,6 +51,34 @@ def pytest_configure(config: pytest.Config) -> None:
         patch_torch()
 
 
+def _names_the_marker(path: Path) -> bool:
+    import ast
+
+    try:
+        source = path.read_bytes()
+        nodes = ast.walk(ast.parse(source)) if b"mark.nccl_spawn" in source else ()
+    except (OSError, SyntaxError, ValueError):  # pytest will say so
+        return False
+    return any(isinstance(node, ast.Attribute) and node.attr == "nccl_spawn" for node in nodes)
+
+
+def _forks(config: pytest.Config) -> "Forks":
+    from ._pytest.forks import Forks
+
+    if _FORKS not in config.stash:
+        config.stash[_FORKS] = Forks()
+        config.add_cleanup(config.stash[_FORKS].close)
+    return config.stash[_FORKS]
+
+
+def pytest_collectstart(collector: pytest.Collector) -> None:
+    config = collector.config
+    is_due = sys.platform == "linux" and not (config.option.collectonly or _FORKS in config.stash)
+    is_due = is_due and isinstance(collector, pytest.Module) and not _is_in_rank(config)
+    if is_due and _names_the_marker(collector.path):
+        _forks(config).start_early()
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if metafunc.definition.get_closest_marker("nccl_spawn"):
         from ._pytest.marker import parametrize_sizes
@@ -57,6 +91,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     marked: list[pytest.Item] = [
         item for item in functions if item.get_closest_marker("nccl_spawn")
     ]
+    if not marked and _FORKS in session.config.stash:
+        _forks(session.config).close()
     if not marked or _is_in_rank(session.config):
         return
     if sys.platform != "linux":
@@ -65,4 +101,6 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         return
     from ._pytest.marked_tests import MarkedTests
 
-    session.config.pluginmanager.register(MarkedTests(session.config, marked))
+    session.config.pluginmanager.register(
+        MarkedTests(session.config, marked, _forks(session.config))
+    )

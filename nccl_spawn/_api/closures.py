@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any, ClassVar
 
 from .._protocol.by_value import ValuePickler, is_definition, is_in_main, reduce_tensor
-from .pickled_calls import Deferred, in_rank
+from .._protocol.pickled_calls import Deferred, by_name
 
 
 class _Late:
@@ -44,7 +44,7 @@ class ClosurePickler(ValuePickler):
         """The arguments go first, so that a tensor which is also captured is shared as they are."""
         context = _Late(lambda: (self._definitions[:], self._sources()))
         self.dump(
-            Deferred(in_rank("captured", "arrive"), arguments, self._captured(function), context)
+            Deferred(by_name("_rank.captured.arrive"), arguments, self._captured(function), context)
         )
 
     def _captured(self, value: object) -> Deferred:
@@ -78,6 +78,6 @@ class ClosurePickler(ValuePickler):
         if storage._cdata not in self._copies:
             on_cpu = storage.cpu()
             data = bytes((ctypes.c_char * on_cpu.nbytes()).from_address(on_cpu.data_ptr()))
-            copy = Deferred(in_rank("captured", "storage_of"), data, str(storage.device))
+            copy = Deferred(by_name("_rank.captured.storage_of"), data, str(storage.device))
             self._copies[storage._cdata] = storage, copy
         return self._copies[storage._cdata][1]

@@ -46,7 +46,7 @@ def private_world(nprocs: int, more: Mapping[str, str]) -> Iterator[Callable[[Sp
     with variables.reserve_port() as reservation:
         port, run_id = reservation.getsockname()[1], variables.new_run_id()
         world = variables.World(variables.LOOPBACK, port, nprocs, nprocs, run_id, private=True)
-        # A warm process does not have this one, which changes with each test.
+        # A fork server does not have this one, which changes with each test.
         test = {name: os.environ[name] for name in [CURRENT_TEST] if name in os.environ}
         yield lambda spec: variables.place(spec._replace(environment={**test, **more}), world)
 

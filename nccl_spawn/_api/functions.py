@@ -88,7 +88,7 @@ def run(
     rank's own exception is the `__cause__` of the one raised here. The settings are start()'s.
 
     Args:
-        preload: modules to import once, in a warm process that forks the ranks of this call and
+        preload: modules to import once, in a fork server that forks the ranks of this call and
             of later ones.
     """
     given = {"shutdown_timeout": shutdown_timeout, "abort_after": abort_after, "timeout": timeout}
@@ -106,7 +106,7 @@ def run(
     with ExitStack() as stack:
         warm, defaults = None, variables.defaults(nprocs, os.environ)
         if modules:
-            from .warm import kept_warm
+            from .kept_warm import kept_warm
 
             settings.check_working_folder()
             warm = stack.enter_context(kept_warm(modules, defaults, resolved.timeout))

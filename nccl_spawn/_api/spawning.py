@@ -14,13 +14,13 @@ from multiprocessing import reduction
 from typing import TYPE_CHECKING, Any
 
 from .._protocol.messages import Spec
+from .._protocol.pickled_calls import Deferred, by_name
 from .._protocol.settings import check_working_folder
 from .._supervisor.rank_process import Exit, RankProcess, Started
 from .._system.descriptors import file_holding
 from .._system.interpreter import PACKAGE_ROOT
 from .._system.terminal import owns_terminal
 from .._system.tree import Marker
-from .pickled_calls import Deferred, in_rank
 
 if TYPE_CHECKING:
     from .warm import Warm
@@ -85,7 +85,7 @@ class _Payload:
                 f"cannot send fn and args to the ranks: {error}.{advice}"
             ) from error
         self.fd = file_holding(buffer.getbuffer())
-        return in_rank("function", "load"), (reduction.DupFd(self.fd),)
+        return by_name("_rank.function.load"), (reduction.DupFd(self.fd),)
 
 
 def _begin_forked(spec: Spec, rank: RankProcess, *arguments: Any) -> None:
@@ -137,11 +137,11 @@ class Spawner:
             process = self._context.Process(target=target, args=arguments, daemon=self._daemon)
         else:
             process = self._context.Process(
-                target=in_rank("function", "main"), args=(payload, *options), daemon=self._daemon
+                target=by_name("_rank.function.main"), args=(payload, *options), daemon=self._daemon
             )
             process.name = _Name(process.name)
             process.name.begin = lambda: Deferred(
-                in_rank("function", "begin_while_unpickling"),
+                by_name("_rank.function.begin_while_unpickling"),
                 spec,
                 [reduction.DupFd(fd) for fd in rank.fds],
                 self._warm.method if self._warm else self._method,

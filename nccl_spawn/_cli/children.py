@@ -3,12 +3,12 @@
 import os
 import resource
 import signal
-import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from .._supervisor.rank_process import Exit, Started
 from .._system.errors import UsageError
+from .._system.marked_child import start_marked
 from .._system.signals import PASSED, STOPS
 from .._system.tree import Marker
 
@@ -46,32 +46,22 @@ class Children:
         argv: Sequence[str],
         environment: Mapping[str, str],
         marker: Marker,
-        streams: Sequence[int | None] = (None, None, None),
+        streams: Sequence[int],
         fds: Sequence[int] = (),
     ) -> Started:
         """A child that is given `fds` runs our code first, which unblocks its signals."""
-        supervisor = os.getpid()
-
-        def before_exec() -> None:
-            marker.apply()
-            if os.getppid() != supervisor:  # the guardian may have swept before we were marked
-                os._exit(1)
-            resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
-            if fds:
-                signal.pthread_sigmask(signal.SIG_BLOCK, (*STOPS, *PASSED))
-
-        child = subprocess.Popen(
-            argv,
-            env=environment,
-            stdin=streams[0],
-            stdout=streams[1],
-            stderr=streams[2],
-            pass_fds=fds,
-            start_new_session=True,
-            preexec_fn=before_exec,
-        )
+        before_exec = self.before_our_code if fds else self._restore_file_limit
+        child = start_marked(argv, environment, marker, streams, fds, before_exec)
         child.returncode = 0  # keeps subprocess from reaping it behind our back
         return self._expect(child.pid, None)
+
+    def before_our_code(self) -> None:
+        """Call between fork and exec."""
+        self._restore_file_limit()
+        signal.pthread_sigmask(signal.SIG_BLOCK, (*STOPS, *PASSED))
+
+    def _restore_file_limit(self) -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
 
     def adopt(self, fork: Callable[[], int]) -> Started:
         """`fork` returns the pid of a new orphan, which may have been reaped by then."""

@@ -23,12 +23,12 @@ from .._system.process import Process
 from . import logs
 from .children import Children
 from .plan import Plan, check_working_folder_for
-from .preloader import Preloader
 from .starter import Starter
 
 if TYPE_CHECKING:
     from .._nodes.links import Links
     from .._nodes.rendezvous import Rendezvous
+    from .preloader import Preloader
 
 _PAUSE = 0.01
 
@@ -96,8 +96,10 @@ class Launcher:
                 check_working_folder_for(plan.python, plan.script)
                 if number == 0:
                     self._prepare(lasting)
-                elif self._preloader and (file := self._preloader.changed_file()):
+                elif self._preloader and (file := self._preloader.server.changed_file()):
                     self._console.say(f"{wording.printable(file)} has changed; preloading again")
+                    self._preload()
+                elif self._preloader and not self._preloader.server.is_alive:
                     self._preload()
                 world = self._find_place(held)
                 folder = self._log_folder and os.path.join(self._log_folder, f"attempt_{number}")
@@ -135,9 +137,11 @@ class Launcher:
             lasting.callback(self._rendezvous.close)
 
     def _preload(self) -> None:
+        from .preloader import Preloader
+
         self._end_preloader()
-        self._preloader = Preloader(self._children, self._job, self._loop)
-        self._preloader.start(self._plan, self._environment)
+        self._preloader = Preloader(self._plan, self._children, self._job, self._loop)
+        self._preloader.start(self._environment)
 
     def _end_preloader(self) -> None:
         preloader, self._preloader = self._preloader, None

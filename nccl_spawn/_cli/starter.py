@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._protocol.messages import Spec
 from .._supervisor import variables
@@ -14,7 +14,9 @@ from .._system.scratch import scratch_folder
 from .children import Children
 from .logs import RankStreams
 from .plan import Plan
-from .preloader import Preloader
+
+if TYPE_CHECKING:
+    from .preloader import Preloader
 
 
 class Starter(NamedTuple):
@@ -25,7 +27,7 @@ class Starter(NamedTuple):
     environment: Mapping[str, str]
     streams: RankStreams
     children: Children
-    preloader: Preloader | None
+    preloader: "Preloader | None"
 
     def start(self, spec: Spec, rank: RankProcess) -> Started:
         spec, plan = variables.place(spec, self.world), self.plan
@@ -43,7 +45,7 @@ class Starter(NamedTuple):
             streams = [0 if readable else keep(os.open(os.devnull, os.O_RDONLY))]
             streams += [keep(self.streams.open(spec, stream)) for stream in (1, 2)]
             if self.preloader:
-                return self.preloader.fork(spec, [*rank.fds, *streams])
+                return self.preloader.fork(spec, rank.fds, streams)
             environment = {**self.environment, **spec.environment}
             if plan.python is None:
                 return self.children.start(plan.script.argv, environment, spec.marker, streams)

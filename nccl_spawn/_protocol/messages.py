@@ -313,10 +313,3 @@ class Ready(NamedTuple):
 class Script(NamedTuple):
     argv: list[str]
     as_module: bool
-
-
-@record
-class Forked(NamedTuple):
-    pid: int = 0
-    refusal: str = ""
-    files: tuple[str, ...] = ()  # in the first answer: those that the imports have loaded

@@ -8,8 +8,6 @@ from .._system.errors import UsageError
 
 MAX_RANKS = 4096
 FOR_EVER = 10**9  # seconds. Longer times are cut to this, since Python's waits overflow on them
-# A variable that only takes up space in the preloader, for its ranks to list theirs in.
-ROOM = "NCCL_SPAWN_ROOM", " " * 2048
 
 
 class Settings(NamedTuple):

@@ -8,24 +8,20 @@ import warnings
 from collections.abc import Generator
 from contextlib import suppress
 from functools import cached_property, partial
-from subprocess import DEVNULL
 from typing import Any
 
 import pytest
 from _pytest.skipping import xfailed_key
 
-from .._api.function_job import CURRENT_TEST
-from .._api.pickled_calls import Deferred, in_rank
 from .._api.warm import Warm
-from .._protocol.trials import Invocation, Trial, names_of
 from .._report import last_screen
-from .._supervisor import variables
 from .._system.errors import UsageError
 from . import marker, one_result
+from .forks import Forks
 from .leak_check import LEFTOVERS
 from .trial_job import run_trial
+from .trials import Invocation, Trial, names_of
 
-_MODULES = ["torch", "torch.distributed", "nccl_spawn._rank.pytest_trial"]
 _ECHO = re.compile(r"(?m)^.*DEBUG.* c10d-NullHandler.*\n?")  # torch logs each failed collective
 _RESULT = pytest.StashKey[Any]()
 
@@ -57,14 +53,10 @@ def _coverage() -> object:
 
 
 class MarkedTests:
-    def __init__(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+    def __init__(self, config: pytest.Config, items: list[pytest.Item], forks: Forks) -> None:
         self._config: Any = config
-        self._items = items
-        # As they are before any test has run. One thread for OpenMP also keeps a fork safe.
-        self._environment = {**os.environ, **variables.defaults(2, os.environ)}
-        self._environment.pop(CURRENT_TEST, None)
-        self._warm: Warm | None = None
-        self._collects = True
+        self._items, self._forks = items, forks
+        forks.end_of_collection()
         self._has_begun = False
         for item in items:
             vars(item).update(setup=partial(self._check, item), teardown=lambda: None)
@@ -82,20 +74,11 @@ class MarkedTests:
             raise pytest.fail.Exception(f"bad marker nccl_spawn: {error}", False) from None
 
     def _warm_process(self) -> Warm:
-        if self._warm and self._warm.is_alive:
-            return self._warm
-        self.pytest_sessionfinish()
-        if self._collects:
-            try:
-                prepare = Deferred(partial, in_rank("pytest_session", "warm_up"), self._invocation)
-                self._warm = Warm(_MODULES, self._environment, None, prepare, DEVNULL)
-            except UsageError as error:
-                self._collects = False
-                advice = f"each rank imports the tests for itself, which is slow: {error}"
-                warning = pytest.PytestWarning(f"nccl_spawn: {advice}")
-                self._warn("", warnings.WarningMessage(warning, type(warning), __file__, 0))
-        self._warm = self._warm or Warm(_MODULES, self._environment)
-        return self._warm
+        def warn(text: str) -> None:
+            warning = pytest.PytestWarning(f"nccl_spawn: {text}")
+            self._warn("", warnings.WarningMessage(warning, type(warning), __file__, 0))
+
+        return self._forks.ready(lambda: self._invocation, warn)
 
     def _run(self, item: pytest.Item) -> None:
         asked, folders = marker.read(item), self._config._tmp_path_factory
@@ -107,6 +90,7 @@ class MarkedTests:
             folders.mktemp("nccl_spawn"),
             self._config.getoption("capture", "no") != "no",
             _coverage(),
+            int.from_bytes(os.urandom(8), "big"),
         )
         try:
             outcome, transcript = run_trial(trial, asked, self._warm_process())
@@ -157,7 +141,7 @@ class MarkedTests:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
-        """The warm process runs the hooks of a session's start, which may clear a test's output."""
+        """The fork server runs the hooks of a session's start, which may clear a test's output."""
         if not self._has_begun:
             self._has_begun = True
             with suppress(UsageError, OSError):  # each marked test will fail with it
@@ -180,6 +164,4 @@ class MarkedTests:
         return report
 
     def pytest_sessionfinish(self) -> None:
-        warm, self._warm = self._warm, None
-        if warm:
-            warm.close()
+        self._forks.close()

@@ -7,8 +7,8 @@ from typing import Any
 import pytest
 
 from .._policy.outcome import Blame, Outcome
-from .._protocol.trials import Trial
 from .._report import last_screen, wording
+from .trials import Trial
 
 Report = Any  # a TestReport, with its `rank`, `subtest`, the time `at`, and whose `echo` it is
 

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from itertools import takewhile
 
 from .._api.function_job import FunctionJob, private_world
-from .._api.pickled_calls import in_rank
 from .._api.spawning import Spawner
 from .._api.warm import Warm
 from .._policy.outcome import Outcome, RankEnd
 from .._protocol import settings
-from .._protocol.trials import Trial
+from .._protocol.pickled_calls import by_name
 from .._report import last_screen, wording
 from .._report.console import Console
 from .marker import Asked
+from .trials import Trial
 
 
 class Transcript(Console):
@@ -52,7 +52,7 @@ class _TrialJob(FunctionJob):
 def run_trial(trial: Trial, asked: Asked, warm: Warm) -> tuple[Outcome, Transcript]:
     given = settings.resolve(timeout=asked.timeout)
     given = given._replace(hang_timeout=given.hang_timeout or settings.FOR_EVER)
-    spawner = Spawner((in_rank("pytest_trial", "main"), (trial,)), "spawn", False, True, warm)
+    spawner = Spawner((by_name("_pytest.rank.trial.main"), (trial,)), "spawn", False, True, warm)
     with private_world(asked.nprocs, {}) as place:
         job = _TrialJob(spawner, asked.nprocs, given, place, transcript := Transcript())
         job.run(join=True, daemon=False)

@@ -20,7 +20,7 @@ Call = tuple[Callable[..., object], tuple[object, ...]]
 
 
 def begin(spec: Spec, fds: Iterable[int], method: str) -> None:
-    """`method` is multiprocessing's, or for a rank of a warm process "warm" or "warm and brief"."""
+    """`method` is multiprocessing's, or for a rank of a fork server "warm" or "warm and brief"."""
     os.setsid()
     spec.marker.apply()
     if method in ("fork", "forkserver"):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from .guardian_main import LONGEST_SWEEP, STARTED
-from .interpreter import bare_environment, entry_code
+from .interpreter import bare_environment, helper_code
 from .pristine import copy, select, time
 from .process import Process, read
 from .sweep import Swept, sweep
@@ -77,7 +77,7 @@ class Guardian:
         self._starts += 1
         self._said, self._has_started = b"", False
         facts = (*Process.of(os.getpid()), os.getsid(0), *map(int, (self._watchdogs, *self._label)))
-        program = {"JOB_P": sys.executable or "", "JOB_C": entry_code("_system.guardian_main")}
+        program = {"JOB_P": sys.executable or "", "JOB_C": helper_code("_system.guardian_main")}
         ours, theirs = socket.socketpair()
         with theirs:
             try:

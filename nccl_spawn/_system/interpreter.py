@@ -5,15 +5,24 @@ import select
 import sys
 
 PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_HEAD_START = 0.1
 
 
-def entry_code(module: str) -> str:
+def entry_code(module: str, first: str = "") -> str:
     """Code for `python -c` that calls main() in one of our modules, whatever the folder holds."""
     return (
         "import sys; sys.path[:] = filter(None, sys.path); "
         f"{PACKAGE_ROOT!r} in sys.path or sys.path.append({PACKAGE_ROOT!r}); "
-        f"from nccl_spawn.{module} import main; main()"
+        f"{first}from nccl_spawn.{module} import main; main()"
     )
+
+
+def helper_code(module: str) -> str:
+    """As entry_code, for a helper whose standard input is a socket that its owner never writes to.
+
+    It leaves the CPUs to the ranks while they start, unless the owner has gone.
+    """
+    return entry_code(module, f"import select; select.select([0], [], [], {_HEAD_START}); ")
 
 
 def bare_environment() -> dict[str, str]:

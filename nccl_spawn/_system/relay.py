@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from .interpreter import bare_environment, entry_code
+from .interpreter import bare_environment, helper_code
 from .process import Process
 from .relay_main import TAKEN
 from .tree import Marker
@@ -18,7 +18,7 @@ class Relay:
     def __init__(self, marker: Marker) -> None:
         facts = (*Process.of(os.getpid()), *marker)
         python = sys.executable or "/"
-        argv = [python, "-S", "-c", entry_code("_system.relay_main"), *map(str, facts)]
+        argv = [python, "-S", "-c", helper_code("_system.relay_main"), *map(str, facts)]
         self._socket, theirs = socket.socketpair()
         actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
         actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]

@@ -99,7 +99,7 @@ def _await_listener(host: str, port: int, seconds: float) -> None:
     """torch's own retries back off by seconds, and no signal interrupts them."""
     start = time.monotonic()
     while not _is_listening(host, port) and (waited := time.monotonic() - start) < seconds:
-        time.sleep(min(0.5, 0.005 + waited / 50))
+        time.sleep(min(0.5, 0.001 + waited / 20))
 
 
 def _next_generation(store: Any, rank: int, world_size: int) -> Any:

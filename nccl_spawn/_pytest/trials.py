@@ -29,6 +29,7 @@ class Trial(NamedTuple):
     folder: Path
     captures: bool
     coverage: object  # the configuration of coverage.py, if that is measuring
+    seed: int  # for Hypothesis
 
     def file(self, rank: int, kind: str) -> Path:
         """Files, so that what a rank has said is there after it has crashed."""

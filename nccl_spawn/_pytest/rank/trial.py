@@ -13,12 +13,15 @@ from typing import Any
 import pytest
 from _pytest.runner import runtestprotocol
 
-from .._protocol import frames
-from .._protocol.messages import Frame
-from .._protocol.trials import Trial
-from .._system.pristine import time
-from . import current, failures, life, pytest_session
-from .patches import loop_watch
+from ..._protocol import frames
+from ..._protocol.messages import Frame
+from ..._rank import current, failures, life
+from ..._rank.patches import loop_watch
+from ..._system.pristine import time
+from ..trials import Trial
+from . import collection
+from .group import Group
+from .patches import same_examples
 
 
 def main(rank: int, trial: Trial) -> None:
@@ -31,9 +34,9 @@ def main(rank: int, trial: Trial) -> None:
         _measure(trial.coverage)
     # A test's own children start as they would in pytest's process, not as the rank did.
     multiprocessing.set_start_method(None, force=True)
-    collection = pytest_session.collection or pytest_session.Collection(trial.invocation)
-    multiprocessing.set_start_method(collection.start_method, force=True)
-    item, collection.shared_path = collection.item(trial.names), trial.tmp_path
+    tests = collection.collected or collection.Collection(trial.invocation)
+    multiprocessing.set_start_method(tests.start_method, force=True)
+    item, tests.shared_path = tests.item(trial.names), trial.tmp_path
     assert current.rank is not None
     # A stop must not land in pytest's own code, and lose a report, nor cut a teardown short.
     current.rank.pending.shielded = True
@@ -45,6 +48,7 @@ def main(rank: int, trial: Trial) -> None:
         item.session._setupstate.teardown_exact(None)
     if runner.error:
         raise runner.error
+    runner.leave_group()
 
 
 def _measure(configuration: Any) -> None:
@@ -61,24 +65,6 @@ def _measure(configuration: Any) -> None:
     atexit.register(measuring.stop)
 
 
-def _join_group(backend: str, rank: int) -> None:
-    import torch
-    import torch.distributed as dist
-
-    size = int(os.environ["WORLD_SIZE"])
-    if "nccl" in backend.lower():
-        if (found := torch.cuda.device_count()) < size:
-            reason = f"needs {size} GPUs, and there are {found}"
-            raise pytest.skip.Exception(reason, _use_item_location=True)
-        torch.cuda.set_device(rank)
-    dist.init_process_group(backend)
-    # A rank whose test is over at once would hang up on a peer that is still connecting.
-    store = dist.distributed_c10d._get_default_store()
-    if store.add("nccl_spawn/joined", 1) == size:
-        store.set("nccl_spawn/all joined", "")
-    store.wait(["nccl_spawn/all joined"])
-
-
 def _where(error: BaseException) -> str:
     steps = traceback.walk_tb(error.__traceback__)
     return frames.where([Frame(frame.f_code.co_filename, line, "") for frame, line in steps])
@@ -92,6 +78,11 @@ class _Runner:
     def __init__(self, me: current.CurrentRank, trial: Trial) -> None:
         self._me, self._rank, self._trial = me, me.spec.rank, trial
         self.error: BaseException | None = None
+        self._group: Group | None = None
+
+    def leave_group(self) -> None:
+        if self._group:
+            self._group.leave()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
@@ -107,13 +98,13 @@ class _Runner:
     def pytest_runtest_setup(self) -> Generator[None, None, None]:
         with self._interruptible():
             if self._trial.backend:
-                _join_group(self._trial.backend, self._rank)
+                self._group = Group(self._trial.backend, self._rank)
             yield
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         with self._interruptible():
-            yield
+            yield from same_examples.in_step(item, self._trial.seed)
 
     @contextmanager
     def _interruptible(self) -> Iterator[None]:

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ..._protocol.settings import ROOM
-from ..._system.process import read, stat_fields
+from ...._system.process import read, stat_fields
+from ...orders import ROOM
 
 
 def install(variables: Mapping[str, str]) -> None:
-    """They go over a variable that the preloader was started with for this, and has unset."""
+    """They go over a variable that the fork server was started with for this, and has unset."""
     room = os.fsencode("=".join(ROOM))
     at = read(os.getpid(), "environ").find(room)
     text = b"\0".join(os.fsencode(f"{name}={value}") for name, value in variables.items())

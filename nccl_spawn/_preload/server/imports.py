@@ -7,17 +7,20 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
-from .._system.process import Process
-from . import communicators
+from ..._rank import communicators
+from ..._system.process import Process
 
 
-def import_all(modules: Iterable[str]) -> str:
+class Refused(Exception):
+    pass
+
+
+def import_all(modules: Iterable[str]) -> None:
     for name in modules:
         try:
             import_module(name)
         except BaseException as error:
-            return f"importing {name} failed: {type(error).__name__}: {error}"
-    return ""
+            raise Refused(f"importing {name} failed: {type(error).__name__}: {error}") from None
 
 
 def loaded_files() -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Calls that are made in a rank, by its unpickling them."""
+"""Calls that another process makes, by unpickling them."""
 
 from importlib import import_module
 from typing import Any
@@ -17,6 +17,7 @@ class Deferred:
         raise TypeError("only for pickling")  # which insists that a function be callable
 
 
-def in_rank(module: str, name: str) -> Deferred:
-    """A name of `_rank/`. The supervisor imports none of the rank's code."""
-    return Deferred(getattr, Deferred(import_module, f"nccl_spawn._rank.{module}"), name)
+def by_name(name: str) -> Deferred:
+    """Such as "_rank.function.main". The supervisor imports none of the rank's code."""
+    module, _, name = name.rpartition(".")
+    return Deferred(getattr, Deferred(import_module, f"nccl_spawn.{module}"), name)

@@ -1,6 +1,6 @@
 """A second pytest, which collects the marked tests and never ends its session.
 
-So it writes no cache and no report. It lives in the warm process, or, if the collection has made a
+So it writes no cache and no report. It lives in the fork server, or, if the collection has made a
 fork unsafe, in each rank.
 """
 
@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 from _pytest.config import _prepareconfig
 
-from .._protocol.trials import IN_RANK, Invocation, names_of
+from ..trials import IN_RANK, Invocation, names_of
 from .patches import collected_state
 
 # These are the business of the user's own pytest.
@@ -82,11 +82,11 @@ class Collection:
         return self.shared_path
 
 
-collection: Collection | None = None
+collected: Collection | None = None
 
 
 def warm_up(invocation: Invocation) -> Callable[[], None]:
-    global collection
+    global collected
     with collected_state.watching() as in_new_rank:
-        collection = Collection(invocation)
+        collected = Collection(invocation)
     return in_new_rank
