@@ -4,10 +4,9 @@ import tempfile
 import time
 from signal import SIGINT, SIGKILL, SIGSTOP
 
-import simulation
 from common import heading, job, row, spread
-from faults import Fault, release
-from harness import command, free_port
+from harness import command, free_port, simulation
+from harness.faults import Fault, release
 
 
 def reaches_other_node(signum, rank=None):

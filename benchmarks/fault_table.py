@@ -1,4 +1,4 @@
-"""The faults of tests/faults.py under each launcher: seconds until the last process is gone."""
+"""The faults of harness/faults.py under each launcher: seconds until the last process is gone."""
 
 import re
 import sys
@@ -7,10 +7,9 @@ import time
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 
-import simulation
 from common import heading, job, row
-from faults import FAULTS, sighup, sigterm
-from harness import WORKLOADS, command, free_port
+from harness import MAIN, ROOT, command, free_port, simulation
+from harness.faults import FAULTS, sighup, sigterm
 
 OURS = ["cli", "start"]
 PEERS = {"mp": "torch", "torchrun": "torch", "accelerate": "accelerate", "torchrunx": "torchrunx"}
@@ -25,11 +24,11 @@ def argv(launcher, workload):
             "-m",
             "accelerate.commands.launch",
             *flags,
-            WORKLOADS / "main.py",
+            MAIN,
             workload,
         ]
     if launcher == "torchrunx":
-        return [sys.executable, WORKLOADS.parent.parent / "benchmarks/under_torchrunx.py", workload]
+        return [sys.executable, ROOT / "benchmarks/under_torchrunx.py", workload]
     return command(launcher, workload)
 
 

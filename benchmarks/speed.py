@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from functools import partial
 
 from common import ROOT, heading, job, row, seconds_to_finish, spread
-from faults import Fault, ctrl_c
 from harness import CLI, TORCHRUN, command, free_port
+from harness.faults import Fault, ctrl_c
 
 HERE = ROOT / "benchmarks"
 

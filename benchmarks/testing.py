@@ -95,14 +95,17 @@ def main(rounds, count=100):
         )
 
     heading("Measure", "Ours", "Peer", "Peer's", "Ratio", "Goal")
-    times, whole = suite("marker", count)
-    for peer, goals in (
-        ("MultiProcessTestCase", (0.05, 0.06)),
-        ("MultiProcContinuousTest", ("", "")),
-    ):
-        their_times, their_whole = suite(peer, count)
-        compare("A two-rank test (s)", times, peer, their_times, goals[0])
-        compare(f"{count} tests, with start-up (s)", [whole], peer, [their_whole], goals[1])
+    ours, kept, fresh = [], [], []
+    for _ in range(rounds):
+        ours.append(suite("marker", count))
+        kept.append(suite("MultiProcContinuousTest", count))
+        fresh += suite("MultiProcessTestCase", 5)[0]
+    times = [each for own, _ in ours for each in own]
+    compare("A two-rank test (s)", times, "MultiProcessTestCase", fresh, 0.022)
+    our_whole, their_whole = ([whole for _, whole in each] for each in (ours, kept))
+    compare(
+        f"{count} tests, with start-up (s)", our_whole, "MultiProcContinuousTest", their_whole, 1.5
+    )
     with job([sys.executable, "-c", textwrap.dedent(CALLS.format(rounds))]) as started:
         assert started.end(600) == 0, started
         warm, cold = zip(*json.loads(started.out), strict=True)

@@ -1,4 +1,4 @@
-"""Runs a workload of tests/workloads under torchrunx."""
+"""Runs one of the tests' workloads under torchrunx."""
 
 import sys
 

@@ -10,9 +10,8 @@ from nccl_spawn._protocol.groups import GroupKey
 from nccl_spawn._protocol.messages import Seen
 from nccl_spawn._protocol.sightings import Operation, Sighting
 
-import simulation
 from common import ROOT, heading, job, row, spread
-from harness import CLI, command, free_port, meeting
+from harness import CLI, command, free_port, meeting, simulation
 
 WATCHED = 30  # seconds
 

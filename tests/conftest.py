@@ -1,25 +1,72 @@
+import fcntl
 import itertools
+import os
 import sys
 import textwrap
+from contextlib import suppress
 
 import pytest
 
-import hardware
-import simulation
-from harness import CLI, Job, command, free_port, meeting
-from shell import Terminal
+from harness import (
+    CLI,
+    SANDBOXED,
+    Job,
+    command,
+    free_port,
+    hardware,
+    meeting,
+    simulation,
+)
+from harness.shell import Terminal
+from harness.warm import WarmParents
 
 
 def pytest_addoption(parser):
     parser.addoption("--simulate-gpu", action="store_true", help="for the tests marked gpu")
+    parser.addoption("--cold", action="store_true", help="start every job as a user does")
+
+
+def pytest_configure(config):
+    config.option.maxschedchunk = 1  # else tests wait behind a slow one while workers are free
+    if hasattr(config, "workerinput"):
+        # Linux shares the CPUs out by session. All workers together would get as much as one rank.
+        with suppress(PermissionError):
+            os.setsid()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The slow tests go first. A worker is handed two at the start, so quick ones go between."""
+    slow = [each for each in items if each.get_closest_marker("waits")]
+    rest = [each for each in items if not each.get_closest_marker("waits")]
+    items[:] = [*itertools.chain(*zip(slow, rest, strict=False)), *slow[len(rest) :]]
+    items += rest[len(slow) :]
+
+
+@pytest.fixture(scope="session")
+def shared_folder(request, tmp_path_factory):
+    """One for all of xdist's workers."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if hasattr(request.config, "workerinput") else own
+
+
+@pytest.fixture(scope="session")
+def warm_parents(request, shared_folder):
+    if request.config.getoption("--cold") or SANDBOXED:
+        return None
+    is_worker = hasattr(request.config, "workerinput")
+    return WarmParents(shared_folder, os.getppid() if is_worker else os.getpid())
 
 
 @pytest.fixture
-def spawn(tmp_path):
+def spawn(request, tmp_path, warm_parents):
     """Start any command as a job. Whatever a failing test leaves of it is killed."""
     jobs, numbers = [], itertools.count()
+    cold = request.node.get_closest_marker("cold")
+    warm = None if cold and cold.args != (False,) else warm_parents
 
     def start(argv, **options):
+        options = {"warm": warm, **options}
         jobs.append(Job(tmp_path / f"job{next(numbers)}", list(map(str, argv)), **options))
         return jobs[-1]
 
@@ -46,7 +93,8 @@ def write(tmp_path):
     def write_script(text, name="script.py"):
         path = tmp_path / name
         path.parent.mkdir(exist_ok=True)
-        path.write_text(textwrap.dedent(text))
+        if not path.exists() or path.read_text() != textwrap.dedent(text):  # a job may read it
+            path.write_text(textwrap.dedent(text))
         return path
 
     return write_script
@@ -87,25 +135,25 @@ def node(spawn, tmp_path):
     """Start node N of a job. All share one file of events."""
     port = free_port()
 
-    def start(
-        number, backend, work, nprocs=1, flags=(), nodes=2, host="127.0.0.1", prefix=(), env=None
-    ):
+    def start(number, backend, work, nprocs=1, flags=(), nodes=2, host="127.0.0.1", env=None):
         flags = [*meeting(backend, number, host, port, nodes), "--report=report.json", *flags]
         argv = (
             command("cli", work, nprocs, flags) if isinstance(work, str) else [*CLI, *flags, work]
         )
         env = {"NCCL_SIM_DIR": str(tmp_path), **(env or {})}
-        return spawn([*prefix, *argv], events=tmp_path / "events", env=env)
+        return spawn(argv, events=tmp_path / "events", env=env)
 
     start.port = port
     return start
 
 
 @pytest.fixture(scope="session")
-def sim(tmp_path_factory):
+def sim(shared_folder):
     if not simulation.is_available():
         pytest.skip("needs a CUDA 13 build of torch, such as torch==2.14.1")
-    return simulation.build(tmp_path_factory.mktemp("sim"))
+    with open(shared_folder / "sim.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return simulation.build(shared_folder / "sim")
 
 
 @pytest.fixture(scope="session")

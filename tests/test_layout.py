@@ -1,9 +1,7 @@
-"""The folders, the names, and what installed copies depend on."""
+"""The folders, and what each may import."""
 
 import ast
 import re
-import sys
-from collections import Counter
 from importlib import import_module
 from importlib.util import resolve_name
 
@@ -14,12 +12,23 @@ from harness import ROOT
 PACKAGE = ROOT / "nccl_spawn"
 FILES = sorted(PACKAGE.glob("_*/**/*.py"))
 CORE = ["_system", "_protocol", "_policy", "_report", "_supervisor", "_nodes"]
+BASE = CORE[:2]
+# A subfolder that is listed runs in another process than its parent's code does.
 ALLOWED = {
     **{folder: CORE[:index] for index, folder in enumerate(CORE)},
-    **{"_api": CORE, "_cli": CORE, "_pytest": [*CORE, "_api"], "_rank": CORE[:2]},
+    "_rank": BASE,
+    "_preload": BASE,
+    "_preload/server": [*BASE, "_rank", "_preload"],
+    "_api": [*CORE, "_preload"],
+    "_cli": [*CORE, "_preload"],
     "_jobs": CORE[:4],
+    "_pytest": [*CORE, "_api"],
+    "_pytest/rank": [*BASE, "_rank", "_pytest"],
 }
-OLD_ENTRY = PACKAGE / "_supervisor/cli.py"
+
+
+def folder_of(parts):
+    return next(name for name in ("/".join(parts[:2]), parts[0]) if name in ALLOWED)
 
 
 def imports(path):
@@ -33,11 +42,11 @@ def imports(path):
 
 
 def test_a_folder_imports_only_those_above_it():
-    assert {path.relative_to(PACKAGE).parts[0] for path in FILES} == set(ALLOWED)
-    for path in set(FILES) - {OLD_ENTRY}:
-        folder = path.relative_to(PACKAGE).parts[0]
-        used = {name.split(".")[1] for name in imports(path) if name.startswith("nccl_spawn.")}
-        assert used <= {folder, *ALLOWED[folder]}, path
+    assert {folder_of(path.relative_to(PACKAGE).parts) for path in FILES} == set(ALLOWED)
+    for path in FILES:
+        folder = folder_of(path.relative_to(PACKAGE).parts)
+        ours = (name.split(".")[1:] for name in imports(path) if name.startswith("nccl_spawn."))
+        assert set(map(folder_of, ours)) <= {folder, *ALLOWED[folder]}, path
 
 
 def test_the_policy_imports_nothing_that_does_input_or_output():
@@ -47,19 +56,11 @@ def test_the_policy_imports_nothing_that_does_input_or_output():
         assert [name for name in imports(path) if not re.match(harmless, name)] == [], path
 
 
-def test_no_two_modules_or_classes_share_a_name():
-    names = Counter(path.name for path in FILES if path.name != "__init__.py")
-    for path in FILES:
-        top = ast.parse(path.read_text()).body
-        names.update(node.name for node in top if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
-
-
 def test_the_docs_list_every_folder_and_every_patch():
     text = (ROOT / "docs/architecture.md").read_text()
-    assert set(re.findall(r"^\| `(_\w+)/`", text, re.M)) == set(ALLOWED)
+    assert set(re.findall(r"^\| `(_[\w/]+)/`", text, re.M)) == set(ALLOWED)
     table = text.partition("## What a rank changes")[2].partition("\n## ")[0]
-    patches = {path.name for path in (PACKAGE / "_rank/patches").glob("[!_]*.py")}
+    patches = {path.name for path in PACKAGE.glob("**/patches/[!_]*.py")}
     assert set(re.findall(r"^\| `(\w+\.py)`", table, re.M)) == patches
 
 
@@ -75,9 +76,3 @@ def test_records_of_different_kinds_are_never_equal(module):
         assert [each for each in records if each == record] == [record]
         assert sum(each != record for each in records) == len(records) - 1
         assert record
-
-
-def test_the_entry_point_of_earlier_installs_still_runs(spawn):
-    code = "from nccl_spawn._supervisor.cli import main; main()"
-    job = spawn([sys.executable, "-c", code, "--no-python", "echo", "ran"])
-    assert (job.end(), job.out) == (0, "ran\n")

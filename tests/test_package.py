@@ -15,6 +15,7 @@ def test_the_public_surface():
     assert all(callable(getattr(nccl_spawn, name)) for name in nccl_spawn.__all__)
 
 
+@pytest.mark.cold
 def test_using_it_does_not_import_torch(python):
     job = python(
         "import sys; from nccl_spawn import *; shutdown(); assert 'torch' not in sys.modules"
@@ -34,12 +35,11 @@ def general(text):
 
 
 @pytest.mark.parametrize("fault", ["crash", "hang", "deadlock"])
+@pytest.mark.waits
 def test_the_readmes_output_is_real(spawn, fault):
     pattern = rf"\$ nccl-spawn (.*examples/faults.py {fault})\n((?:.*\n)*?)```"
     command, shown = re.search(pattern, (ROOT / "README.md").read_text()).groups()
-    # A busy machine needs longer to reach the hang.
-    command, shown = command.replace("timeout 20", "timeout 60"), shown.replace("20 s", "60 s")
     arguments = [ROOT / word if word.endswith(".py") else word for word in command.split()]
-    job = spawn([*CLI, "--preload=torch", *arguments])
+    job = spawn([*CLI, *arguments])
     job.end()
     assert general(job.err) == general(shown)

@@ -6,7 +6,8 @@ from signal import SIGTERM
 
 import pytest
 
-from harness import CLI, ROOT, STOPPING, needs
+from harness import CLI, ROOT, STOPPING
+from harness.marks import needs
 
 
 def recipe(heading):
@@ -29,10 +30,10 @@ def steps(job):
 def test_a_stopped_job_goes_on_from_its_last_step(spawn, write, tmp_path, heading, library):
     needs(library)
     flags = recipe("What to preload").split()[1:-1] if heading == "Trainer" else ["--nproc=2"]
-    argv = ["env", "-C", tmp_path, *CLI, *flags, write(recipe(heading))]
-    last = 0
+    argv = [*CLI, *flags, write(recipe(heading))]
+    env, last = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}, 0
     for _ in range(2):
-        job = spawn(argv, env={"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""})
+        job = spawn(argv, env=env, cwd=tmp_path)
         job.until(lambda job=job: len(steps(job)) > 6, "some steps")
         job.signal(SIGTERM)
         assert job.end(STOPPING) == 143, job

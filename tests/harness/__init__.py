@@ -1,0 +1,17 @@
+"""Starts jobs and watches them from outside. The soaks and the benchmarks use this too."""
+
+from .commands import (
+    CLI,
+    ENTRIES,
+    JOBS,
+    MAIN,
+    ROOT,
+    TESTS,
+    TORCHRUN,
+    command,
+    free_port,
+    meeting,
+    workload_file,
+)
+from .job import SANDBOXED, Job, told
+from .waiting import STARTUP, STOPPING, is_alive, until

@@ -1,0 +1,59 @@
+"""Where things are, and the commands that start a workload."""
+
+import json
+import os
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+TESTS = Path(__file__).parent.parent
+ROOT = TESTS.parent
+WORKLOADS = sorted(TESTS.glob("**/workloads"))  # each job can import from all of these
+CLI = [sys.executable, "-m", "nccl_spawn"]
+JOBS = [sys.executable, "-c", "from nccl_spawn._jobs.command import main; main()"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+ENTRIES = ["cli", "start"]
+
+
+def workload_file(module):
+    [path] = [path for folder in WORKLOADS for path in folder.glob(f"{module}.py")]
+    return path
+
+
+MAIN = workload_file("main")
+
+
+def free_port():
+    """A port below those that the kernel hands out, and not one that a parallel run would pick."""
+    while True:
+        port = 10000 + int.from_bytes(os.urandom(2), "big") % 19000
+        with suppress(OSError), socket.create_server(("", port)):
+            return port
+
+
+def command(entry, workload, nprocs=2, flags=(), options=None):
+    """The command that runs a workload, named as "module.function"."""
+    script = [str(MAIN), workload]
+    if entry in ("cli", "torchrun"):
+        launcher = CLI if entry == "cli" else TORCHRUN
+        return [*launcher, f"--nproc-per-node={nprocs}", *flags, *script]
+    return [sys.executable, *script, entry, str(nprocs), json.dumps(options or {})]
+
+
+def meeting(backend, node, host, port, nodes=2):
+    if backend == "static":
+        return [
+            f"--nnodes={nodes}",
+            f"--node-rank={node}",
+            f"--master-addr={host}",
+            f"--master-port={port}",
+        ]
+    options = f"is_host={int(node == 0)},last_call_timeout=1,keep_alive_interval=1"
+    return [
+        f"--nnodes={nodes}",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint={host}:{port}",
+        "--rdzv-id=j",
+        f"--rdzv-conf={options}",
+    ]

@@ -1,0 +1,105 @@
+"""--preload."""
+
+from signal import SIGINT, SIGKILL
+
+import pytest
+
+from harness import STOPPING, told
+
+
+def test_ranks_share_one_import_but_not_their_random_state_and_exit_normally(cli, write):
+    write("import events, numpy.random, random, torch; events.emit('imported')", "heavy.py")
+    job = cli(
+        """
+        import atexit, ddp, events, numpy, os, random, torch
+        events.rank = int(os.environ["RANK"])
+        ddp.init()
+        events.emit("drew", draws=[random.random(), numpy.random.rand(), torch.rand(1).item()])
+        atexit.register(events.emit, "atexit")
+        unclosed = open(f"data{events.rank}", "w")
+        unclosed.write("kept")
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1" or not ddp.total()
+        """,
+        "--preload=heavy",
+        "--max-restarts=1",
+    )
+    assert job.end() == 0, job
+    assert len(job.events("imported")) == 1
+    assert job.ranks("drew") == [0, 0, 1, 1]
+    assert len({draw for event in job.events("drew") for draw in event["draws"]}) == 12
+    assert job.ranks("atexit")[-2:] == [1, 1]
+    assert (job.folder / "data1").read_text() == "kept"
+
+
+def test_a_restart_imports_again_only_after_a_preloaded_file_has_changed(cli, write):
+    text = "import events; events.emit('imported'); VALUE = '{}'"
+    write(text.format("old"), "heavy.py")
+    job = cli(
+        """
+        import events, habits, heavy, os
+        habits.tell(heavy.VALUE)
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+            events.emit("ready")
+            events.gate()
+        assert heavy.VALUE != "old"
+        """,
+        *("--preload=heavy", "--max-restarts=2", "--nproc-per-node=1"),
+    ).wait_for("ready", 1)
+    write(text.format("edited"), "heavy.py")
+    job.release()
+    assert (job.end(), told(job)) == (0, ["old", "old", "edited"]), job
+    assert len(job.events("imported")) == 2
+    assert "heavy.py has changed; preloading again" in job.err
+
+
+@pytest.mark.parametrize("signum", [SIGINT, SIGKILL])
+def test_forked_ranks_stop_like_any_others(launch, signum):
+    job = launch("cli", "plain.has_children", flags=["--preload=json,decimal"]).wait_for("ready")
+    job.signal_group(signum)
+    assert job.end(STOPPING) == 128 + signum
+    assert job.ranks("finally") == [0, 1]
+
+
+@pytest.mark.parametrize("signum", [SIGINT, SIGKILL])
+def test_a_stop_during_the_import_leaves_nothing(cli, write, signum):
+    write("import events, plain; plain.start_children(); events.block_in_native_code()", "heavy.py")
+    job = cli("", "--preload=heavy").wait_for("ready", 1)
+    job.signal_group(signum)
+    assert job.end(STOPPING) == 128 + signum
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        (
+            "import threading, time; threading.Thread(target=time.sleep, args=(99,)).start()",
+            "threads",
+        ),
+        (
+            "import torch; torch.set_num_threads(2); torch.ones(10**7).sum()",
+            "parallel torch operation",
+        ),
+        pytest.param("import torch; torch.cuda.init()", "initialised CUDA", marks=pytest.mark.sim),
+    ],
+)
+def test_an_import_that_makes_a_fork_unsafe_is_refused(cli, write, request, code, reason):
+    write(code, "heavy.py")
+    env = request.getfixturevalue("sim") if "CUDA" in reason else {}
+    job = cli("print('ran')", "--preload=heavy", env=env)
+    assert (job.end(), job.out) == (2, ""), job
+    assert reason in job.err
+
+
+def test_ranks_are_the_supervisors_children_and_a_restart_replaces_a_dead_server(cli):
+    script = """
+        import events, os
+        events.emit("ready", parent=os.getppid())
+        events.gate()
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+    """
+    job = cli(script, "--preload=json", "--max-restarts=1").wait_for("ready")
+    job.send(SIGKILL, job.matching("nccl_spawn preload"))
+    job.until(lambda: not job.matching("nccl_spawn preload"), "the server's end")
+    job.release()
+    assert job.end() == 0, job
+    assert [each["parent"] for each in job.events("ready")] == [job.pid] * 4
