@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Generator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property, partial, update_wrapper
 from typing import Any
 
 import pytest
@@ -62,6 +62,9 @@ class MarkedTests:
             vars(item).update(setup=partial(self._check, item), teardown=lambda: None)
             vars(item).update(runtest=partial(self._run, item), fixturenames=[])
             item.stash[_RESULT] = None
+            test: Any = getattr(item, "function", None)
+            if getattr(test, "is_hypothesis_test", False):  # its plugin would set up the fixtures
+                vars(item)["_obj"] = update_wrapper(lambda: None, test, updated=())
 
     @cached_property
     def _invocation(self) -> Invocation:

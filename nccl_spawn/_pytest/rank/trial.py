@@ -41,6 +41,8 @@ def main(rank: int, trial: Trial) -> None:
     # A stop must not land in pytest's own code, and lose a report, nor cut a teardown short.
     current.rank.pending.shielded = True
     current.rank.exits_as_script = True  # as pytest does, which ends a pool that a test has kept
+    if getattr(getattr(item, "obj", None), "is_hypothesis_test", False):
+        same_examples.freeze_constants()
     item.config.pluginmanager.register(runner := _Runner(current.rank, trial))
     try:
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
@@ -104,7 +106,8 @@ class _Runner:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         with self._interruptible():
-            yield from same_examples.in_step(item, self._trial.seed)
+            same_examples.install(item, self._trial.seed)
+            yield
 
     @contextmanager
     def _interruptible(self) -> Iterator[None]:

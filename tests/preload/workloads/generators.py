@@ -39,6 +39,7 @@ UNSEEDED = {
     "default_rng": np.random.default_rng().random,
     "default_rng, used": after(np.random.default_rng(), lambda each: each.random(10**6)).random,
     "Philox": np.random.Generator(np.random.Philox()).random,
+    "jumped": np.random.Generator(np.random.PCG64().jumped()).random,
     "a child": np.random.default_rng(SHARED.spawn(1)[0]).random,
     "a later child": lambda: np.random.default_rng(SHARED.spawn(1)[0]).random(),
     "RandomState": np.random.RandomState().random,

@@ -2,7 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Generator
+import zlib
+from collections.abc import Callable
 from enum import IntEnum
 from functools import wraps
 from typing import Any
@@ -10,6 +11,11 @@ from typing import Any
 import pytest
 
 from ...._rank import current, failures
+
+_DIVERGED = (
+    "the ranks have drawn different examples. "
+    "What a test draws, as with data.draw(), must not depend on its rank"
+)
 
 
 class _Result(IntEnum):
@@ -26,61 +32,84 @@ class _Over(BaseException):
     """Carries an error past Hypothesis, which would try more examples with the peers gone."""
 
 
-def in_step(item: Any, seed: int) -> Generator[None, None, None]:
-    """For a hook to yield from, around the call of a test."""
+def freeze_constants() -> None:
+    """Before any fixture. It draws on those of the user's modules, which one rank may import."""
+    providers = sys.modules.get("hypothesis.internal.conjecture.providers")
+    if collect := getattr(providers, "_get_local_constants", None):
+        constants = collect()
+        vars(providers)["_get_local_constants"] = lambda: constants
+
+
+def install(item: Any, seed: int) -> None:
+    """Just before the call of a test."""
     if (core := sys.modules.get("hypothesis.core")) and core.global_force_seed is None:
         # As --hypothesis-seed does. That also turns off the database, for which ranks would race.
         vars(core)["global_force_seed"] = seed
         warnings.filterwarnings("ignore", f"The --hypothesis-seed={seed} option has no effect")
     test = getattr(item.obj, "__func__", item.obj)
-    if getattr(test, "is_hypothesis_test", False) and hasattr(test, "hypothesis"):
-        _leave_out_the_clock(test)
-        test.hypothesis.inner_test = _agreeing(test.hypothesis.inner_test)
-    carried = None
-    try:
-        yield
-    except _PeerFailed:  # which is that peer's to report
-        pass
-    except _Over as over:
-        [carried] = over.args
-    if carried:  # out here, so that it keeps the context that it had
-        raise carried
+    if not getattr(test, "is_hypothesis_test", False):
+        return
+    if hasattr(test, "hypothesis"):
+        _keep_in_step(test)
+    elif stateful := sys.modules.get("hypothesis.stateful"):  # it applies @given as it runs
+        given = stateful.given
+        vars(stateful)["given"] = lambda *args: lambda run: _keep_in_step(given(*args)(run))
+    item.obj = _unwrapping(item.obj)
 
 
-def _ends_the_job(error: BaseException) -> bool:
-    is_stop = current.rank and current.rank.pending.is_ours(error)
-    return bool(is_stop) or failures.has_lost_contact(error)
+def _keep_in_step(test: Any) -> Any:
+    from hypothesis import HealthCheck, Phase, settings
+
+    given = test._hypothesis_internal_use_settings
+    is_default = given.deadline == settings.get_profile("default").deadline
+    test._hypothesis_internal_use_settings = settings(
+        given,
+        deadline=None if is_default else given.deadline,  # a rank's time includes its waits
+        suppress_health_check=[*given.suppress_health_check, HealthCheck.too_slow],
+        phases=[each for each in given.phases if each != Phase.target],  # each has its own scores
+        report_multiple_bugs=False,  # a peer cannot tell one error from another
+    )
+    test.hypothesis.inner_test = _agreeing(test.hypothesis.inner_test)
+    return test
 
 
-def _leave_out_the_clock(test: Any) -> None:
-    """A rank's time includes its wait for the others. A deadline that the user has chosen stays."""
-    from hypothesis import HealthCheck, settings
+def _unwrapping(test: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(test)
+    def call(*args: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return test(*args, **keywords)
+        except _PeerFailed:  # which is that peer's to report
+            return None
+        except _Over as over:
+            [carried] = over.args
+        if carried:
+            raise carried  # out here, so that it keeps the context that it had
+        return None
 
-    if given := getattr(test, "_hypothesis_internal_use_settings", None):
-        is_default = given.deadline == settings.get_profile("default").deadline
-        test._hypothesis_internal_use_settings = settings(
-            given,
-            deadline=None if is_default else given.deadline,
-            suppress_health_check=[*given.suppress_health_check, HealthCheck.too_slow],
-            report_multiple_bugs=False,  # a peer cannot tell one error from another
-        )
+    return call
 
 
 def _agreeing(example: Callable[..., Any]) -> Callable[..., Any]:
     """What Hypothesis draws next depends on each example's result, so all must see the same."""
     import torch
     import torch.distributed as dist
+    from hypothesis.control import current_build_context
     from hypothesis.errors import UnsatisfiedAssumption
 
     if not dist.is_initialized():
         return example
     world, group = dist.group.WORLD, dist.new_group(backend="gloo")
 
-    def worst(own: _Result) -> int:
-        result = torch.tensor(int(own), device="cpu")
+    def agree(own: _Result, failure: BaseException | None = None) -> int:
+        drawn = zlib.crc32(repr(getattr(current_build_context().data, "choices", ())).encode())
+        facts = torch.tensor([own, drawn, -drawn], device="cpu")
         if dist.group.WORLD is world:  # else the test has destroyed our group
-            dist.all_reduce(result, dist.ReduceOp.MAX, group)
-        return int(result)
+            dist.all_reduce(facts, dist.ReduceOp.MAX, group)
+        worst, highest, lowest = facts.tolist()
+        if highest != -lowest:  # as a failure between two draws brings about, too
+            raise _Over(failure if worst == _Result.FAILED else RuntimeError(_DIVERGED))
+        return int(worst)
 
     @wraps(example)
     def agreeing(*args: Any, **keywords: Any) -> Any:
@@ -93,10 +122,9 @@ def _agreeing(example: Callable[..., Any]) -> Callable[..., Any]:
                 returned, own = None, _Result.REJECTED
             except (Exception, pytest.fail.Exception) as error:
                 if not _ends_the_job(error):
-                    failure = error
-                    worst(_Result.FAILED)
+                    agree(_Result.FAILED, failure := error)
                 raise
-            result = worst(own)
+            result = agree(own)
         except BaseException as error:
             if _ends_the_job(error):
                 raise _Over(failure or error) from None
@@ -106,3 +134,8 @@ def _agreeing(example: Callable[..., Any]) -> Callable[..., Any]:
         return returned
 
     return agreeing
+
+
+def _ends_the_job(error: BaseException) -> bool:
+    is_stop = current.rank and current.rank.pending.is_ours(error)
+    return bool(is_stop) or failures.has_lost_contact(error)
