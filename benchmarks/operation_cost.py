@@ -9,7 +9,7 @@ import timeit
 
 import torch.distributed as dist
 
-from nccl_spawn._rank import ledger
+from nccl_spawn._rank.waits import ledger
 
 import ddp
 

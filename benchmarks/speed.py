@@ -96,7 +96,7 @@ MEASURES = [
         P(stops, "cli", "ddp.deadlocks"),
         "torchrun",
         P(stops, "torchrun", "ddp.deadlocks"),
-        0.07,
+        0.04,
     ),
     (
         "Ctrl-C in a proven deadlock (s)",

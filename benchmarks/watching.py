@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from nccl_spawn._policy import verdicts
+from nccl_spawn._policy.waits import verdicts
 from nccl_spawn._protocol.groups import GroupKey
 from nccl_spawn._protocol.messages import Seen
 from nccl_spawn._protocol.sightings import Operation, Sighting

@@ -10,6 +10,7 @@ import pytest
 from harness import (
     CLI,
     SANDBOXED,
+    SHORT_GRACE,
     Job,
     command,
     free_port,
@@ -19,6 +20,8 @@ from harness import (
 )
 from harness.shell import Terminal
 from harness.warm import WarmParents
+
+LEAVE_PROCESSES = ["plain.has_children", "plain.leaves_a_daemon", "ddp.raises_with_children"]
 
 
 def pytest_addoption(parser):
@@ -80,7 +83,8 @@ def launch(spawn):
     """Start a workload. Settings go by their variables, so they suit every entry point."""
 
     def start(entry, workload, nprocs=2, flags=(), options=None, env=None, **streams):
-        env = {"NCCL_SPAWN_REPORT": "report.json", **(env or {})}
+        grace = SHORT_GRACE if workload in LEAVE_PROCESSES else {}
+        env = {"NCCL_SPAWN_REPORT": "report.json", **grace, **(env or {})}
         if entry == "torchrun":  # an older one would take 29500, in every test at once
             flags = [f"--master-port={free_port()}", *flags]
         return spawn(command(entry, workload, nprocs, flags, options), env=env, **streams)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from importlib import import_module
 from importlib.util import resolve_name
 
@@ -49,10 +50,29 @@ def test_a_folder_imports_only_those_above_it():
         assert set(map(folder_of, ours)) <= {folder, *ALLOWED[folder]}, path
 
 
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
+
+
+def test_no_imports_go_in_a_circle_not_even_those_for_types():
+    modules = {module_of(path): path for path in FILES}
+    graph = {
+        module: {each for name in imports(path) for each in (name, name.rpartition(".")[0])}
+        for module, path in modules.items()
+    }
+    assert set(modules) <= set(TopologicalSorter(graph).static_order())
+
+
+def test_the_patches_depend_on_the_rest_of_a_rank_and_not_the_other_way():
+    for path in PACKAGE.glob("_rank/*/*.py"):
+        if path.parent.name != "patches":
+            assert not [name for name in imports(path) if ".patches." in name], path
+
+
 def test_the_policy_imports_nothing_that_does_input_or_output():
     harmless = r"(collections|typing|enum|re|signal|nccl_spawn\._(policy|protocol))\b"
     harmless += r"|nccl_spawn\._system\.(signals|sweep\.Leftover)"
-    for path in (PACKAGE / "_policy").glob("*.py"):
+    for path in (PACKAGE / "_policy").glob("**/*.py"):
         assert [name for name in imports(path) if not re.match(harmless, name)] == [], path
 
 

@@ -6,8 +6,8 @@ import threading
 from types import FrameType
 from typing import Any
 
-from .._policy.delivery import is_stop
 from .._policy.events import Halt, Signalled
+from .._policy.stop.delivery import is_stop
 from .._supervisor.job import Job
 from .._supervisor.loop import Loop
 from .._system import fork_mask
@@ -22,8 +22,15 @@ class CallerSignals:
     def __init__(self, job: Job, loop: Loop) -> None:
         self._job, self._loop = job, loop
         self._previous: dict[int, Any] = {}
-        self.deferred: int | None = None  # takes its usual effect once the job is gone
+        self._deferred: int | None = None
+        self._was_for_a_debugger = False  # a Ctrl-C, as far as the loop had heard
         self.raised: BaseException | None = None  # by the caller's own handler
+
+    @property
+    def deferred(self) -> int | None:
+        """The signal that takes its usual effect once the job is gone."""
+        has_stopped_it = self._was_for_a_debugger and self._job.state.interrupt
+        return self._deferred or (signal.SIGINT if has_stopped_it else None)
 
     def __enter__(self) -> "CallerSignals":
         if threading.current_thread() is threading.main_thread():
@@ -48,8 +55,10 @@ class CallerSignals:
         if usual or signum != signal.SIGTERM:
             self._loop.post(Signalled(signum))
         if usual:
-            if is_stop(self._job.state, signum) and self.deferred in (None, signal.SIGINT):
-                self.deferred = signum
+            if not is_stop(self._job.state, signum):
+                self._was_for_a_debugger |= signum == signal.SIGINT
+            elif self._deferred in (None, signal.SIGINT):
+                self._deferred = signum
             return
         try:
             previous(signum, frame)

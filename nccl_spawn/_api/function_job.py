@@ -35,7 +35,7 @@ from .caller_signals import CallerSignals
 from .spawning import Spawner, remove_semaphores
 
 CURRENT_TEST = "PYTEST_CURRENT_TEST"
-_RELAYED = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, *signals.PASSED)
+_RELAYED = (*signals.STOPS, *signals.PASSED)
 
 
 @contextmanager
@@ -52,6 +52,8 @@ def private_world(nprocs: int, more: Mapping[str, str]) -> Iterator[Callable[[Sp
 
 
 class FunctionJob:
+    _waits_for_the_rest = True
+
     def __init__(
         self,
         spawner: Spawner,
@@ -64,6 +66,7 @@ class FunctionJob:
         self.outcome: Outcome | None = None
         self._loop, self._console = Loop(), console or Console()
         rules = Rules(settings, nprocs, needs_results=spawner.collects, host=os.uname().nodename)
+        rules = rules._replace(waits_for_the_rest=self._waits_for_the_rest)
         # A reference cycle would keep the caller's arguments alive.
         self._job = Job(rules, self._loop, self._console, proxy(self))
         self._marker: Marker | None = None
@@ -87,7 +90,7 @@ class FunctionJob:
             with job.preparing():
                 job.place(Placed())
                 self._loop.open()
-                job.desk.open(Facts(command_line()))
+                job.jobs_socket.open(Facts(command_line()))
                 job.launch(relayed)
                 self._thread = background("supervisor", self._supervise)
             join = join or self._thread is None or len(job.state.ranks) < job.state.rules.nprocs
@@ -177,7 +180,7 @@ class FunctionJob:
         except BaseException as error:
             self._job.error = self._job.error or error
         with suppress(Exception):  # the caller must be woken
-            self._job.desk.close(outcome)
+            self._job.jobs_socket.close(outcome)
         with self._changed:
             self.outcome = outcome
             self._changed.notify_all()
@@ -201,7 +204,7 @@ class FunctionJob:
             hidden
             or is_untold
             or was_asked
-            or outcome.desertion
+            or outcome.early_exit
             or outcome.cause.kind == "internal"
         ):
             last_screen.show_cause(outcome, self._console)

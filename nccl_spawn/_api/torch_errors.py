@@ -11,7 +11,7 @@ from .._policy.actions import Action, Kill, Send
 from .._policy.blame import LOST_RESULT
 from .._policy.outcome import UNFINISHED, Outcome, RankEnd
 from .._policy.state import State
-from .._policy.verdicts import Hang
+from .._policy.waits.verdicts import Hang
 from .._report import hang_text, last_screen, wording
 from .._report.console import Console
 from .._system import signals
@@ -22,7 +22,7 @@ def warn(action: Action, state: State, console: Console) -> None:
     match action:
         case Kill(index):
             text = "Unable to shutdown process %s via SIGTERM , forcefully exiting via SIGKILL"
-        case Send(index, signal.SIGTERM):
+        case Send(index, signal.SIGTERM, "rank" | "group"):
             text = "Terminating process %s via signal SIGTERM"
         case _:
             return

@@ -8,7 +8,7 @@ from .._policy.actions import Action, Begin, Finish, Share
 from .._policy.events import Joining, Placed
 from .._policy.outcome import Outcome
 from .._policy.state import Rules
-from .._policy.stops import is_interrupted
+from .._policy.stop.stops import is_interrupted
 from .._protocol.messages import Spec
 from .._report import json_file, last_screen, wording
 from .._report.answers import Facts
@@ -49,7 +49,7 @@ class Launcher:
             plan.settings,
             plan.nprocs,
             watchdogs=plan.python is not None,
-            passes_down=True,
+            signals_groups=True,
             extra_stops=plan.extra_stops,
             max_restarts=plan.max_restarts,
             replaces_lost_nodes=plan.meeting.backend != "static",
@@ -61,7 +61,7 @@ class Launcher:
         """Return the exit status."""
         job, console = self._job, self._console
         self._loop.post(Joining(True))
-        job.desk.open(Facts(tuple(self._plan.script.argv), is_command=True))
+        job.jobs_socket.open(Facts(tuple(self._plan.script.argv), is_command=True))
         earlier: list[dict[str, object]] = []
         with ExitStack() as lasting:
             while (finish := self._run_attempt(len(earlier), lasting)).again:
@@ -75,7 +75,7 @@ class Launcher:
         self._stdout.flush()  # so that the cause comes last
         json_file.write(path, outcome, job.milestones, console, job.state.restarts, earlier)
         self._show(outcome)
-        job.desk.close(outcome)
+        job.jobs_socket.close(outcome)
         for writer in {self._stdout, console}:
             writer.flush(lambda: outcome.exit_status != 0 or self._is_interrupted())
         return outcome.exit_status
@@ -126,7 +126,9 @@ class Launcher:
     def _prepare(self, lasting: ExitStack) -> None:
         plan = self._plan
         self._log_folder = logs.make_folder(plan.logs, plan.meeting.run_id, self._console)
-        self._job.desk.facts = self._job.desk.facts._replace(log_folder=self._log_folder)
+        self._job.jobs_socket.facts = self._job.jobs_socket.facts._replace(
+            log_folder=self._log_folder
+        )
         if plan.preload:
             lasting.callback(self._end_preloader)
             self._preload()
@@ -178,7 +180,8 @@ class Launcher:
         world = met.world
         self._links = Links(world.node, world.nodes, met.endpoint, met.token, self._loop.post)
         held.callback(self._links.close)
-        self._job.place(Placed(world.first_rank, world.node, world.nodes, world.restarts))
+        place = world.first_rank, world.node, world.nodes
+        self._job.place(Placed(*place, world.restarts, world.size))
         if world.node == 0 and world.nodes < meeting.max_nodes:
             held.callback(self._rendezvous.watch_for_newcomers(self._loop.post))
         return world

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from .._policy.stops import is_interrupted
+from .._policy.stop.stops import is_interrupted
 from .._preload.fork_server import ForkServer, Interpreter
 from .._preload.orders import ROOM
 from .._protocol.messages import Spec
@@ -20,7 +20,7 @@ class Preloader:
     def __init__(self, plan: Plan, children: Children, job: Job, loop: Loop) -> None:
         self._plan, self._children, self._job, self._loop = plan, children, job, loop
         children.adopt_orphans()
-        self.server = ForkServer(job.desk.label, self._keep_supervising)
+        self.server = ForkServer(job.jobs_socket.label, self._keep_supervising)
         job.keep_guardian(self.server.guardian)
 
     def start(self, environment: Mapping[str, str]) -> None:

@@ -81,11 +81,11 @@ def close_up(found: Found, word: bytes = visits.SHOW) -> Record:
     time.sleep(max(0.0, began + _CPU_OVER - time.monotonic()))
     said = found.summary or Summary()
     local = dict(enumerate(said.pids, said.first_rank))
-    portraits = {each["rank"]: each for each in answer.get("portraits", ())}
+    views = {each["rank"]: each for each in answer.get("views", ())}
     blank: Record = {"end": None, "where": None, "stack": []}
     ranks = [
-        {"rank": rank, **_figures(local.get(rank), meters), **blank, **portraits.get(rank, {})}
-        for rank in sorted({*local, *portraits})
+        {"rank": rank, **_figures(local.get(rank), meters), **blank, **views.get(rank, {})}
+        for rank in sorted({*local, *views})
     ]
     return {
         **job(found),

@@ -13,7 +13,15 @@ from .._report import wording
 from .._system.errors import UsageError
 from .._system.guardian_main import LONGEST_SWEEP, ORPHAN_GRACE
 from .._system.process import Process
-from .._system.sweep import KILL_WAIT, Members, is_worker, resume, sweep, wait_until_gone
+from .._system.sweep import (
+    KILL_WAIT,
+    Members,
+    is_worker,
+    resume,
+    send_to_all,
+    sweep,
+    wait_until_gone,
+)
 from .asking import Summary, Visit
 from .finding import Found, is_paused
 from .listing import Record
@@ -128,8 +136,7 @@ class Stopper:
 
 
 def _kill(members: Members) -> None:
-    for process in members:
-        process.send(signal.SIGKILL)
+    send_to_all(members, signal.SIGKILL)
 
 
 def _await_end(processes: list[Process]) -> bool:

@@ -4,8 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from .._policy import events, outcome, state, verdicts
+from .._policy import events, outcome, state
 from .._policy.events import NodeLost, NodeSaid
+from .._policy.waits import verdicts
 from .._protocol import groups, messages, sightings
 from .._report import wording
 

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from .._protocol.abort_mark import Mark
-from .._protocol.messages import Awaits
 from .._protocol.records import record
-from .family import Relative
+from .._system.sweep import Leftover
 from .outcome import Outcome
-from .state import NodeView, Occasion, Portrait, State, Stop
-from .verdicts import Hang
+from .state import NodeView, Occasion, RankView, State, Stop
+from .waits.verdicts import Hang
 
 
 @record
@@ -23,20 +22,17 @@ class Begin(NamedTuple):
 class Send(NamedTuple):
     rank: int
     signum: int
+    to: Literal["rank", "group", "rest of group", "handlers in group"] = "rank"
 
 
 @record
-class Survey(NamedTuple):
-    """Look at the processes in a rank's session."""
-
-    rank: int
-    awaits: Awaits | None = None  # what the rank has said, if that is the occasion
+class OfferCtrlC(NamedTuple):
+    """To the helpers, which the groups' signal has missed. One takes it if its code catches it."""
 
 
 @record
-class PassDown(NamedTuple):
-    to: Relative
-    signum: int
+class ListRemaining(NamedTuple):
+    """The job's processes, but for helpers, which end with their parents."""
 
 
 @record
@@ -48,6 +44,7 @@ class Tell(NamedTuple):
 @record
 class Kill(NamedTuple):
     rank: int
+    with_group: bool = False
 
 
 @record
@@ -94,7 +91,7 @@ class SetLastStep(NamedTuple):
 @record
 class Show(NamedTuple):
     occasion: Occasion
-    portraits: tuple[Portrait, ...]
+    views: tuple[RankView, ...]
     hang: Hang
 
 
@@ -104,7 +101,7 @@ class Notice(NamedTuple):
 
     places: Mapping[int, str]  # by rank
     nodes: tuple[int, ...] = ()
-    heirs: tuple[Relative, ...] = ()
+    processes: tuple[Leftover, ...] = ()
 
 
 @record
@@ -135,8 +132,7 @@ class Finish(NamedTuple):
 Action = (
     (Begin | Send | Tell | Kill | KillTheRest | CountSteps | SetLastStep)
     | (Dump | DumpLoaders | ReadDump | Sample)
-    | (Survey | PassDown)
-    | (SetMark | Nudge)
+    | (SetMark | Nudge | ListRemaining | OfferCtrlC)
     | (Show | Notice)
     | (Share | Finish)
 )

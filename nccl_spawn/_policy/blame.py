@@ -7,8 +7,8 @@ from .._system import signals
 from .outcome import UNFINISHED, Blame, End, RankEnd
 from .state import Death, RankState, State
 
-# A scheduler that signals every pid may reach a rank's own handler this long before it reaches us.
-_SAME_SIGNAL = 0.5
+# Signals within this are one, as from a scheduler that reaches a rank before it reaches us.
+SAME_SIGNAL = 0.5
 LOST_RESULT = "exit code 0 but no result: it called os._exit or exec, or closed our descriptors"
 _UNFINISHED: dict[str, tuple[End, Blame, None]] = {
     "own": ("hung", Blame.OWN, None),
@@ -36,7 +36,7 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
     if blame == Blame.OWN and failure and failure.communication:
         blame = Blame.COMMUNICATION
     # A crash is never a way of obeying a stop, unless we have aborted under its feet.
-    crashed = end == "signalled" and rank.ready and rank.forced_at is None
+    crashed = end == "signalled" and rank.ready and not (rank.cut or rank.cut_off or rank.abort_at)
     if (
         blame != Blame.NONE
         and not crashed
@@ -47,7 +47,7 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
     # A rank that went on to fail by itself did not do so where it was last seen.
     by_itself = end in ("raised", "exited", "signalled")
     notes = death.notes if rank.killed_at is None else ()
-    if end == "stopped" and rank.insisted and rank.unwinding and not rank.unwinding.communication:
+    if end == "stopped" and rank.told_late and rank.unwinding and not rank.unwinding.communication:
         notes = (f"was interrupted while it handled {rank.unwinding.summary}",)
     if rank.ended and (place := rank.ended.resumed_at) is not None:
         notes = (f"caught the stop's SystemExit and went back to its work at {place}; ended",)
@@ -77,7 +77,7 @@ def _reached_at(state: State, rank: RankState) -> float:
     """When the stop reached the user's code."""
     handled = rank.handled_at
     for cause in state.causes:
-        if cause.kind == "signal" and handled is not None and cause.at - handled <= _SAME_SIGNAL:
+        if cause.kind == "signal" and handled is not None and cause.at - handled <= SAME_SIGNAL:
             return handled
     return float("inf") if rank.reached_at is None else rank.reached_at
 
@@ -111,7 +111,8 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
         # With no stop, we kill only ranks that are all in teardown.
         hung = not rank.ended and (stop is None or (rank.killed_at or 0) < stop.at)
         return ("hung", Blame.OWN, None) if hung else ("killed", Blame.NONE, None)
-    if stop and rank.ended_in_stop and -code == stop.signum and (rank.signalled or rank.heard):
+    has_had_it = rank.signalled_at is not None or rank.heard
+    if stop and rank.ended_in_stop and -code == stop.signum and has_had_it:
         return "stopped", Blame.NONE, None
     return ("signalled" if code < 0 else "exited"), Blame.OWN, None
 

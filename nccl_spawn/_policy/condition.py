@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from .._protocol.paces import Pace
-from . import hangs, other_nodes, stops
+from . import other_nodes
 from .state import Occasion, State
+from .stop import stops
+from .waits import hangs
 
 STALLED_AFTER = 10.0
 _STARTING_FOR = 30.0  # while there is no group, which may never come
@@ -27,13 +29,13 @@ def of(state: State, paces: Sequence[Pace], monotonic: float) -> Condition:
         return Condition("starting")
     moved_at = max((pace.moved_at for pace in paces), default=0.0)
     idle = max(0.0, monotonic - moved_at) if moved_at else None
-    if state.vigil.deadlock:
+    if state.watch.deadlock:
         return Condition("deadlocked", idle)
     if all(map(hangs.is_gone, state.ranks)):
         return Condition("stopping" if other_nodes.are_closing(state) else "running")
     if idle is None:
         is_early = now < state.placed_at + _STARTING_FOR
-        is_meeting = any(rank.joined or rank.spell for rank in state.ranks)
+        is_meeting = any(rank.joined or rank.wait_number for rank in state.ranks)
         return Condition("starting" if is_early or is_meeting else "running")
     if idle >= STALLED_AFTER:
         return Condition("stalled", idle)

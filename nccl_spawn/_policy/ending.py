@@ -1,26 +1,15 @@
-"""The end of an attempt: the sweep, the wait for other nodes, and whether to start again."""
+"""The end of an attempt: the wait for other nodes, and whether to start again."""
 
 from typing import Literal
 
-from . import blame, other_nodes, stops, succession
+from . import blame, other_nodes
 from .actions import Finish, Result
 from .events import Cleared
 from .outcome import Outcome
 from .state import State
+from .stop import stops
 
-REAP_WAIT = 1.0  # then a rank that outlives SIGKILL is left to the sweep
 OTHERS_WAIT = 20.0  # on top of the grace, for another node's sweep and GPU check
-
-
-def sweep_if_due(state: State, now: float) -> Result:
-    def is_gone(alive: bool, killed_at: float | None) -> bool:
-        return not alive or (killed_at is not None and now >= killed_at + REAP_WAIT)
-
-    due = state.phase == "preparing" and state.stop is not None
-    if state.phase == "running" and not state.launching:
-        due = all(is_gone(rank.alive, rank.killed_at) for rank in state.ranks)
-        due = due and not succession.holds_up_the_sweep(state, now)
-    return (state._replace(phase="sweeping") if due else state), ()
 
 
 def on_cleared(state: State, cleared: Cleared, now: float) -> State:

@@ -2,10 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from .._protocol.messages import Awaits, Frame
+from .._protocol.messages import Frame
 from .._protocol.records import record
 from .._system.sweep import Leftover
-from .family import Relative
 from .outcome import Gpu
 from .state import CpuUse, Death, NodeView, Occasion
 
@@ -62,6 +61,7 @@ class Placed(NamedTuple):
     node: int = 0
     nodes: int = 1
     restarts: int = 0
+    size: int = 0  # the ranks of all nodes, if there are several
 
 
 @record
@@ -107,17 +107,10 @@ class Counted(NamedTuple):
 
 
 @record
-class Surveyed(NamedTuple):
-    """The answer to Survey."""
+class Remaining(NamedTuple):
+    """The answer to ListRemaining."""
 
-    rank: int
-    members: tuple[Relative, ...]
-    awaits: Awaits | None = None
-
-
-@record
-class HeirGone(NamedTuple):
-    pid: int
+    processes: tuple[Leftover, ...]
 
 
 @record
@@ -156,8 +149,7 @@ class NodeWaits(NamedTuple):
 
 Event = (
     (Tick | Frozen | Signalled | Halt | Joining | Placed | Launched | Cleared)
-    | (Said | Dumped | LoadersDumped | Sampled | Counted | Exited)
-    | (Surveyed | HeirGone)
+    | (Said | Dumped | LoadersDumped | Sampled | Counted | Exited | Remaining)
     | (StopAsked | PictureAsked)
     | (NodeSaid | NodeLost | NodeWaits)
 )

@@ -2,15 +2,13 @@
 
 from signal import SIGTERM
 
-from .._protocol.messages import Progress
-from . import early_leavers, hangs, stops
 from .actions import CountSteps, Result, SetLastStep, Share
-from .deafness import is_deaf
 from .events import NodeLost, NodeSaid, NodeWaits
 from .outcome import Cause, Outcome
-from .state import NodeView, Peer, RankState, State
+from .state import NodeView, State
+from .stop import peers, stops
+from .waits import early_leavers, hangs
 
-_VANISHED = Peer(False, Progress({}))
 _ANY_ROUND = 2**31
 
 
@@ -47,23 +45,6 @@ def losses(state: State) -> tuple[Cause, ...]:
     return tuple(cause for node, cause in lost if node == 0 or not state.others[node].end)
 
 
-def _own_peers(state: State) -> tuple[Peer, ...]:
-    never_launched = (_VANISHED,) * (len(state.ranks) < state.rules.nprocs)
-    return (*(_peer(state, rank) for rank in state.ranks), *never_launched)
-
-
-def _peer(state: State, rank: RankState) -> Peer:
-    progress = rank.progress
-    if rank.left and (progress.left or not rank.alive) and not progress.sighting:
-        progress = progress._replace(sighting=hangs.parting(rank))
-    return Peer(rank.alive, progress, state.stop is not None and not is_deaf(state, rank))
-
-
-def all_peers(state: State) -> list[Peer]:
-    remote = [peer for view in state.others.values() for peer in view.peers]
-    return [*_own_peers(state), *remote, *[_VANISHED] * bool(losses(state))]
-
-
 def are_closing(state: State) -> bool:
     return all(state.others[node].closing for node in stops.awaited_nodes(state))
 
@@ -87,19 +68,19 @@ def share(state: State, now: float) -> Result:
     view = NodeView(
         stop=state.stop.signum if state.stop else None if state.failed_at is None else SIGTERM,
         closing=closing,
-        peers=_own_peers(state) if state.stop or closing else (),
+        peers=peers.own(state, now) if state.stop or closing else (),
         steps=state.steps,
         end=_own_outcome(state),
         round=state.round.number,
         why=state.round.why,
         marked=_marked(state),
-        standings=() if state.stop or state.node == 0 else state.vigil.own,
-        deadlock=state.vigil.deadlock if state.node == 0 and not state.stop else None,
+        standings=() if state.stop or state.node == 0 else state.watch.own,
+        deadlock=state.watch.deadlock if state.node == 0 and not state.stop else None,
         idle=bool(state.rules.settings.hang_timeout) and hangs.is_idle(state, now),
         wanted=state.picture.wanted,
         gentle=state.picture.gentle,
         pictured=state.picture.served,
-        portraits=state.picture.portraits,
+        views=state.picture.views,
     )
     return (state, ()) if view == state.shared else (state._replace(shared=view), (Share(view),))
 

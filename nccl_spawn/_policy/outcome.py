@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from .._protocol.messages import Frame
 from .._protocol.sightings import Handled, Sighting
 from .._system.sweep import Leftover
-from .verdicts import Hang
+from .waits.verdicts import Hang
 
 # docs/report.md says what each means. "remote": another node has begun the stop, and has the cause.
 Reason = Literal[
@@ -85,7 +85,7 @@ class Outcome(NamedTuple):
     survivors: tuple[Leftover, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     nodes_with_survivors: tuple[int, ...] = ()  # other than this one
-    desertion: Hang | None = None  # the first failure came of a rank that had left early
+    early_exit: Hang | None = None  # the first failure came of a rank that had left early
 
     @property
     def leaks(self) -> bool:
@@ -102,8 +102,8 @@ class Outcome(NamedTuple):
         stops = sorted(self.causes, key=lambda cause: (_WEAK.get(cause.kind, 0), cause.at))
         for rank in self.failures[:1]:
             if not stops or (rank.blame == Blame.OWN and rank.at < stops[0].at):
-                culprit = self.desertion.culprit if self.desertion else rank.rank
-                return Cause("failure", rank.at, rank=culprit, hang=self.desertion)
+                culprit = self.early_exit.culprit if self.early_exit else rank.rank
+                return Cause("failure", rank.at, rank=culprit, hang=self.early_exit)
         return stops[0] if stops else Cause("success")
 
     @property

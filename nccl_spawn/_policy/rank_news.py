@@ -4,11 +4,13 @@ from signal import SIGINT
 
 from .._protocol import messages as m
 from .._system.signals import PASSED, SHOW, STOPS
-from . import blame, hangs, pictures, stops, succession
+from . import blame
 from .actions import Result
 from .events import Dumped, Exited, LoadersDumped, Said, Sampled
 from .outcome import Cause
 from .state import Death, RankState, State
+from .stop import stops
+from .waits import hangs, pictures
 
 
 def on_event(
@@ -38,7 +40,8 @@ def _on_exit(state: State, index: int, death: Death, now: float) -> State:
     rank = rank._replace(
         death=death, died_at=state.monotonic(now), moved_at=min(rank.moved_at, now)
     )
-    state = state.with_rank(index, rank)
+    child = state.children[rank.child]._replace(reaped=True)
+    state = state.with_rank(index, rank).with_child(rank.child, child)
     return _fail(state, now) if blame.is_blamed(state, rank) else state
 
 
@@ -58,8 +61,6 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
         case m.WantsAbort():
             asking = state.ranks[index]._replace(wants_abort=m.Why("asked", state.number(index)))
             return state.with_rank(index, asking), ()
-        case m.Awaits():
-            return succession.on_awaits(state, index, message)
         case m.Stack():
             return pictures.add(state, index, message), ()
         case m.Ended(failure) if failure:
@@ -96,7 +97,7 @@ def _record_signals(rank: RankState, message: object, stopping: bool, now: float
         case m.Audible(active):
             return rank._replace(audible=active)
         case m.Disconnected():  # from now on it is like a command that never ran our code
-            return rank._replace(mute=True, handlers=frozenset(STOPS), debugging=False)
+            return rank._replace(mute=True, handlers=frozenset((*STOPS, *PASSED)), debugging=False)
     return rank
 
 
@@ -109,12 +110,13 @@ def _record_work(rank: RankState, message: object, stopping: bool, now: float) -
         case m.Debugging(active):
             return rank._replace(debugging=active)
         case m.Progress():
-            busy_at = now if message.busy else rank.busy_at
-            return rank._replace(progress=message, reported_at=now, busy_at=busy_at)
+            waited = message.blocked, message.threads_blocked
+            main, threads = (None if each is None else now - each for each in waited)
+            return rank._replace(progress=message, waiting_since=main, threads_wait_since=threads)
         case m.Stack():
             return rank._replace(asked=False)
         case m.Unwinding(None):  # it has recovered
-            return rank._replace(unwinding=None, unfinished=None)
+            return rank._replace(unwinding=None, unfinished=None, abort_at=None)
         case m.Unwinding(failure):
             return rank._replace(unwinding=failure)
         case m.Ended():

@@ -11,9 +11,10 @@ from .._protocol.groups import Groups
 from .._protocol.messages import Ended, Failure, Frame, Left, Progress, Seen, Stack, Why
 from .._protocol.records import record
 from .._protocol.settings import Settings
-from .family import Relative
+from .._protocol.sightings import Sighting
+from .._system.sweep import Leftover
 from .outcome import Cause, Outcome, RankEnd, Reason
-from .verdicts import Hang, Standing
+from .waits.verdicts import Hang, Standing
 
 # Each attempt goes through the first four. It prepares until it is placed among the nodes, and
 # concludes until the other nodes have said how they ended.
@@ -32,7 +33,8 @@ class Rules(NamedTuple):
     settings: Settings
     nprocs: int
     watchdogs: bool = True  # false for commands that do not run our code
-    passes_down: bool = False  # a stop also reaches trainers below a rank, as under torchrun
+    signals_groups: bool = False  # as torchrun does. start_processes signals the ranks alone
+    waits_for_the_rest: bool = True  # what outlives the ranks has the grace too
     extra_stops: frozenset[int] = frozenset()  # signals that would otherwise only be passed on
     needs_results: bool = False
     max_restarts: int = 0
@@ -56,38 +58,43 @@ class Death(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-class RankState(NamedTuple):
+class Child(NamedTuple):
+    """A process that we have launched. It leads a process group and a session."""
+
     pid: int
+    signalled: Literal["no", "alone", "with its group"] = "no"  # by the stop
+    reaped: bool = False
+
+
+class RankState(NamedTuple):
+    """A process that runs the user's code and reports to us."""
+
+    pid: int
+    child: int  # the one that it is, or runs below
     ready: bool = False  # its watchdog has started
     mute: bool = False  # it has no channel, or none any more
     cooperates: bool = False
     debugging: bool = False
-    progress: Progress = Progress({})
-    reported_at: float | None = None
-    busy_at: float = 0.0  # when it last had GPU work queued
+    progress: Progress = Progress()
+    waiting_since: float | None = None  # its main thread, by that report
+    threads_wait_since: float | None = None
 
     # Signals
     handlers: frozenset[int] = frozenset()
     audible: bool = True  # we hear each signal that reaches a handler set from Python
     heard: tuple[tuple[int, float], ...] = ()  # from others, with when they came
     expected: tuple[int, ...] = ()  # from us, and not yet heard
-    signalled: bool = False
-    passed_down: Literal["no", "in its life", "after its end"] = "no"
-    held_for: frozenset[int] | None = None  # its exception waits until these heirs are gone
+    signalled_at: float | None = None  # by the stop
     taken: bool = False
     handled: frozenset[int] = frozenset()  # by handlers of its own, which it may since have removed
     handled_at: float | None = None  # monotonic: its own handler last ran, before any stop
     reached_at: float | None = None  # monotonic: the stop reached the user's code
 
-    # Force
-    stranded_since: float | None = None
-    joinable_at: float | None = None  # when a peer was last on its way to the call that it waits in
+    # Freeing it
     cut: Groups = frozenset()
-    cut_strays: bool = False
-    forced_at: float | None = None  # when we last ordered a cut or an abort
-    spent_at: float | None = None  # since when there is nothing more to try
-    last_chance: bool = False  # it has had the cut that ends the grace
-    insisted: bool = False
+    cut_off: bool = False  # from its stores too
+    freed_at: float | None = None  # when we last ordered a cut or an abort for its sake
+    told_late: bool = False
     wants_abort: Why | None = None
     marked: int = 0  # the last round of aborts for which it has answered
     spoiled: bool = False
@@ -96,6 +103,7 @@ class RankState(NamedTuple):
     # Its NCCL work was aborted with no stop: as it ended its groups, or because another rank did.
     unfinished: Literal["own", "echo"] | None = None
     overdue: bool = False  # it is to be killed, once its stack has been shown
+    shown: bool = False
     killed_at: float | None = None
 
     # Stacks
@@ -105,11 +113,11 @@ class RankState(NamedTuple):
     # Hangs
     joined: bool = False  # it has made a group
     moved_at: float = 0.0  # none of its operations has begun or ended later than this
-    spell: int = 0  # as in Pulse
+    wait_number: int = 0  # as in Pulse
     blocked_since: float = 0.0
     blocked_at: str = ""
-    stall_spell: int = -1  # the last that has lasted long enough to be a stall
-    looks: int = 0  # in this spell
+    stalled_wait: int = -1  # the last that has lasted long enough to be a stall
+    looks: int = 0  # in this wait
     looked_at: float = 0.0
     owes_look: bool = False
     seen: Seen = Seen()
@@ -144,9 +152,13 @@ class RankState(NamedTuple):
 class Peer(NamedTuple):
     """What matters about a rank, on any node, to those who may wait for it."""
 
-    alive: bool
-    progress: Progress
-    listens: bool = False  # in a stop: it has taken the signal, or has a handler
+    rank: int
+    sighting: Sighting | None = None
+    gone: bool = False  # it is dead, or has ended its groups
+    busy: bool = False  # it has GPU work outstanding
+    is_blocked: bool = False  # its main thread, for `abort_after`
+    is_still: bool = False  # and nothing else in it can make an operation
+    is_unaware: bool = False  # it has no handler, and has yet to take the stop's signal
 
 
 class CpuUse(NamedTuple):
@@ -154,7 +166,7 @@ class CpuUse(NamedTuple):
     is_stopped: bool  # by a signal or a debugger
 
 
-class Portrait(NamedTuple):
+class RankView(NamedTuple):
     """One rank in a picture."""
 
     standing: Standing
@@ -183,7 +195,7 @@ class NodeView(NamedTuple):
     wanted: int = 0  # the last picture that it has asked for
     gentle: bool = False  # that is for a stall
     pictured: int = 0  # the last for which it has given its part
-    portraits: tuple[Portrait, ...] = ()
+    views: tuple[RankView, ...] = ()
 
 
 class AbortRound(NamedTuple):
@@ -214,11 +226,11 @@ class SharedPicture(NamedTuple):
     wanted: int = 0
     gentle: bool = False
     served: int = 0
-    portraits: tuple[Portrait, ...] = ()
+    views: tuple[RankView, ...] = ()
     at: float = 0.0
 
 
-class Vigil(NamedTuple):
+class HangWatch(NamedTuple):
     """The watch for hangs."""
 
     own: tuple[Standing, ...] = ()  # while all our ranks are at rest
@@ -228,6 +240,15 @@ class Vigil(NamedTuple):
     deadlock: Hang | None = None
     told: object = None  # the last that was shown
     stalls: frozenset[str] = frozenset()  # the places that have had their line
+
+
+class Rest(NamedTuple):
+    """What is still there when this node's ranks have ended."""
+
+    since: float
+    listed_at: float
+    processes: tuple[Leftover, ...] | None = None  # None: not yet known
+    noticed: bool = False
 
 
 class State(NamedTuple):
@@ -240,7 +261,9 @@ class State(NamedTuple):
     placed_at: float = 0.0
     node: int = 0
     first_rank: int | None = None
-    ranks: tuple[RankState, ...] = ()  # those launched so far, by local rank
+    size: int = 0  # the ranks of all nodes
+    children: tuple[Child, ...] = ()  # those launched so far
+    ranks: tuple[RankState, ...] = ()  # by local rank
 
     joining_since: float | None = None  # a failure stops the peers only while the caller joins
     grace_period: float | None = None
@@ -252,17 +275,13 @@ class State(NamedTuple):
     impatient: bool = False
     noticed: bool = False
     passing: tuple[tuple[int, float], ...] = ()
-    open_surveys: int = 0
-    passed_to: frozenset[tuple[int, int]] = frozenset()  # below the ranks, by pid and start time
-    heirs: tuple[Relative, ...] = ()  # those of them that have a handler, and are still there
-    # Left for now to a shell that seems to forward the signal, or to a rank that cooperates.
-    deferred: tuple[Relative, ...] = ()
+    from_terminal: frozenset[int] = frozenset()  # signals that the launcher's whole group has had
+    has_killed_all: bool = False
+    rest: Rest | None = None
     closing_since: float | None = None
     inspection: Inspection | None = None
     picture: SharedPicture = SharedPicture()
-    vigil: Vigil = Vigil()
-    worked_at: float | None = None  # when a thread or a save was last at work, on any node
-    got_on_at: float | None = None  # when a main thread last did work that force would waste
+    watch: HangWatch = HangWatch()
     round: AbortRound = AbortRound()
 
     steps: int | None = None
@@ -279,6 +298,9 @@ class State(NamedTuple):
     def with_rank(self, index: int, rank: RankState) -> "State":
         return self._replace(ranks=(*self.ranks[:index], rank, *self.ranks[index + 1 :]))
 
+    def with_child(self, index: int, child: Child) -> "State":
+        return self._replace(children=(*self.children[:index], child, *self.children[index + 1 :]))
+
     def number(self, index: int) -> int:
         """A local rank's number in the whole job."""
         return (self.first_rank or 0) + index
@@ -289,7 +311,8 @@ class State(NamedTuple):
     @property
     def launching(self) -> bool:
         """Whether another rank is to be launched."""
-        return self.phase == "running" and not self.stop and len(self.ranks) < self.rules.nprocs
+        is_short = len(self.children) < self.rules.nprocs
+        return is_short and self.phase == "running" and not self.stop
 
     @property
     def closing(self) -> bool:

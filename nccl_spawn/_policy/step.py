@@ -1,26 +1,17 @@
 """Every decision about a job, as one pure function from (state, event, time) to (state, actions).
 
 There is no clock, signal or process here, so a race is tested as a list of events. Events only
-record what happened. Deadlines are acted on at a Tick. docs/architecture.md has the table.
+record what happened. Deadlines are acted on at a Tick. docs/stopping.md has the rule.
 """
 
 from .._protocol.messages import Watch
-from .._system.signals import STOPS
-from . import (
-    abort_round,
-    deadlines,
-    delivery,
-    ending,
-    hangs,
-    other_nodes,
-    pictures,
-    rank_news,
-    stops,
-    succession,
-)
+from .._system.signals import PASSED, STOPS
+from . import ending, other_nodes, rank_news
 from . import events as e
 from .actions import Action, Result, Tell
-from .state import NodeView, RankState, State
+from .state import Child, NodeView, RankState, State
+from .stop import abort_round, deadlines, delivery, freeing, kills, remaining, stops
+from .waits import hangs, pictures
 
 TICK = 0.02
 _LONGEST_NAP = 0.5  # before a deadline. A freeze is noticed only as a nap that ran over
@@ -28,21 +19,25 @@ _STALL_NAP = 3.0  # where that deadline stops nothing
 
 _AT_EACH_TICK = (
     stops.begin_if_due,
-    delivery.kill_if_asked,
+    kills.kill_if_asked,
     delivery.pass_signals,
-    succession.survey_if_due,
-    succession.pass_deferred,
-    succession.release_wrappers,
-    deadlines.enforce,
+    delivery.send_the_stop,
+    deadlines.watch_closing,
+    kills.mark_overdue,
+    freeing.on_proof,
+    freeing.when_late,
+    freeing.after_an_error,
     abort_round.advance,
     hangs.look,
     hangs.judge,
     pictures.advance,
-    deadlines.release,
-    ending.sweep_if_due,
+    kills.carry_out,
+    kills.release,
+    remaining.sweep_if_due,
     other_nodes.agree_on_last_step,
     other_nodes.share,
     stops.notice_if_slow,
+    stops.notice_the_rest,
     ending.finish_if_due,
 )
 
@@ -70,10 +65,8 @@ def step(state: State, event: e.Event, monotonic: float) -> Result:
             return rank_news.on_event(state, event, now)
         case e.Counted(steps):
             return (state._replace(steps=steps) if state.steps is None else state), ()
-        case e.Surveyed():
-            return succession.on_surveyed(state, event)
-        case e.HeirGone(pid):
-            return succession.on_heir_gone(state, pid), ()
+        case e.Remaining(processes):
+            return remaining.on_listed(state, processes), ()
         case e.Cleared():
             return ending.on_cleared(state, event, now), ()
         case e.NodeSaid() | e.NodeLost() | e.NodeWaits():
@@ -85,6 +78,8 @@ def patience(state: State, monotonic: float) -> float | None:
     held_failure = state.failed_at is not None and state.joining_since is not None
     closing = state.closing_since is not None and state.phase == "running"
     marking = state.round.stage != "begun" and state.phase == "running"
+    if state.rest and state.phase == "running" and not state.inspection:
+        return remaining.LOOK_EVERY
     if state.stop or state.passing or state.inspection or held_failure or closing or marking:
         return TICK
     now, settings = monotonic - state.frozen, state.rules.settings
@@ -108,6 +103,7 @@ def _on_placed(state: State, placed: e.Placed, now: float) -> State:
         phase="running",
         placed_at=now,
         first_rank=placed.first_rank,
+        size=placed.size or state.rules.nprocs,
         node=placed.node,
         others={node: NodeView() for node in range(placed.nodes) if node != placed.node},
         restarts=placed.restarts,
@@ -115,9 +111,10 @@ def _on_placed(state: State, placed: e.Placed, now: float) -> State:
 
 
 def _on_launched(state: State, pid: int) -> Result:
-    rank = RankState(pid)
+    rank = RankState(pid, len(state.children))
     if not state.rules.watchdogs:  # it tells us nothing, so assume that it handles signals itself
-        rank = rank._replace(mute=True, handlers=frozenset(STOPS))
+        rank = rank._replace(mute=True, handlers=frozenset((*STOPS, *PASSED)))
     # A stop may have begun, and the other ranks gone, while this one was being started.
     late = (Tell(len(state.ranks), Watch()),) if state.stop else ()
-    return state._replace(ranks=(*state.ranks, rank), phase="running"), late
+    children, ranks = (*state.children, Child(pid)), (*state.ranks, rank)
+    return state._replace(children=children, ranks=ranks, phase="running"), late

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from .._system.process import Process
 from .._system.tree import Marker
-from .groups import Counts, Groups
+from .groups import Groups
 from .records import record
 from .sightings import Handled, Sighting
 
@@ -48,6 +48,8 @@ class Spec(NamedTuple):
     loopback_port: int | None = None  # a store on this port is for this machine only
     keep_store: bool = False  # a store's host stays until its peers are done
     hang_timeout: float | None = None
+    extra_stops: frozenset[int] = frozenset()
+    signals_groups: bool = False  # a stop's signal goes to the whole process group
 
 
 class RankFds(NamedTuple):
@@ -71,9 +73,7 @@ class Watch(NamedTuple):
 class Why(NamedTuple):
     """The reason for an abort or a cut."""
 
-    reason: Literal[
-        "stranded", "deadlocked", "deaf", "draining", "grace", "asked", "lost", "orphaned"
-    ]
+    reason: Literal["stranded", "deadlocked", "grace", "asked", "lost", "orphaned"]
     rank: int | None = None  # the one that had to be freed
 
 
@@ -95,22 +95,17 @@ class Cut(NamedTuple):
 
     groups: Groups
     why: Why
-    strays: bool = False  # and whatever else may block it: stores, and groups that it cannot list
+    the_rest: bool = False  # and whatever else may block it: stores, and groups that it cannot list
 
 
 @record
-class Insist(NamedTuple):
+class Late(NamedTuple):
     """The grace is nearly over: raise what is due, even inside a handler that destroyed a group."""
 
 
 @record
 class Release(NamedTuple):
     """The answer to Holding."""
-
-
-@record
-class Proceed(NamedTuple):
-    """The answer to Awaits."""
 
 
 @record
@@ -164,17 +159,6 @@ class Raised(NamedTuple):
 
 
 @record
-class Awaits(NamedTuple):
-    """The stop has found the main thread waiting for these children."""
-
-    pids: frozenset[int]
-    # "one" of its children, perhaps "each" of their like in turn, or the ranks of torch's "spawn"
-    which: Literal["one", "each", "spawn"]
-    # What the main thread does about the signal. Before it "raises", it waits for Proceed.
-    reaction: Literal["raises", "unwinds", "handles", "cooperates"]
-
-
-@record
 class Cooperates(NamedTuple):
     """The rank calls should_stop()."""
 
@@ -186,21 +170,17 @@ class Debugging(NamedTuple):
 
 @record
 class Progress(NamedTuple):
-    counts: Counts
-    left: bool = False  # it ended its function or entered destroy
-    interrupted: Counts | None = None  # the counts when our handler raised
-    waiting: bool = False  # the main thread is in native code, or draining
-    busy: bool = False  # work is queued on a GPU
+    """Sent ten times a second in a stop, and while the rank's destroy waits for its GPU."""
+
+    sighting: Sighting | None = None  # it lists a wait for Gloo only while no data moves
     where: str = ""
-    inside: Groups = frozenset()  # the group of the main thread's call, if its frames show that
-    used: Groups = frozenset()  # by other threads, also those that wait for a peer
-    threads: bool = False  # another thread does what may be a save
-    call: str = ""  # the function of c10d that the main thread is in, or whose Work it awaits
-    saving: bool = False  # the main thread is in a distributed checkpoint that all have entered
-    works: bool = False  # its native call uses the CPU, or it has taken the stop and uses the GPU
-    sighting: Sighting | None = None  # while it waits for NCCL
-    rests_in: Sighting | None = None  # after the signal: its wait for Gloo, where nothing moves
-    exiting: bool = False  # it has left, but its exit handlers may yet use its groups
+    blocked: float | None = None  # seconds for which the main thread has been in one wait or call
+    in_a_wait: bool = False  # that is torch.distributed's
+    busy: bool = False  # work is queued on a GPU
+    saving: bool = False  # a distributed checkpoint is under way
+    threads_blocked: float | None = None  # the least, of the threads whose waits are listed
+    # Its other threads: none can reach a group, one perhaps can, or one has already used a group.
+    threads: Literal["idle", "busy", "in groups"] = "idle"
 
 
 @record
@@ -224,7 +204,7 @@ class Pulse(NamedTuple):
     """
 
     idle: float | None = None  # seconds since the last did. None: under half the hang timeout
-    spell: int = 0  # numbers the waits of the main thread, from 1. 0: it is not blocked
+    wait_number: int = 0  # numbers the waits of the main thread, from 1. 0: it is not blocked
     blocked: float = 0.0  # seconds
     where: str = ""
 
@@ -234,7 +214,7 @@ class Seen(NamedTuple):
     """Two equal ones in a row show that nothing in the rank has moved between them."""
 
     sighting: Sighting | None = None  # None: it moves, or may yet
-    spell: int = 0
+    wait_number: int = 0
     signs: tuple[int | None, ...] = ()  # of work inside Gloo
     handled: Handled | None = None
 
@@ -304,9 +284,6 @@ class Disconnected(NamedTuple):
 @record
 class Ready(NamedTuple):
     main_thread: int
-
-
-# Between the supervisor and the process that has imported the modules of --preload.
 
 
 @record

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from .groups import Counts, GroupKey
+from .groups import Counts, GroupKey, Groups
 
 SEND, RECV, BARRIER, INIT = "send", "recv", "barrier", "init_process_group"
+NEW_GROUP = "new_group"
 NATIVE = ""  # a collective that native code has made, as DDP's in backward
 UNKNOWN_SIZE = -1
 
@@ -45,6 +46,12 @@ class Sighting(NamedTuple):
     blocked: bool = False
     where: str = ""
     members: Mapping[GroupKey, tuple[int, ...]] = {}  # the seats of those operations' small groups
+    threads: tuple[tuple[int, ...], ...] = ()  # as `behind`, for each other thread that waits
+
+    @property
+    def awaited_groups(self) -> Groups:
+        waits = (self.behind, *self.threads)
+        return frozenset(self.operations[index].group for wait in waits for index in wait)
 
 
 class Handled(NamedTuple):

@@ -38,6 +38,8 @@ def _without_pytests_frames(rank: RankEnd) -> RankEnd:
 
 
 class _TrialJob(FunctionJob):
+    _waits_for_the_rest = False
+
     def _tell(self, outcome: Outcome) -> None:
         outcome = outcome._replace(ranks=tuple(map(_without_pytests_frames, outcome.ranks)))
         last_screen.show_aftermath(outcome, self._console)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from signal import SIGINT
 from typing import TYPE_CHECKING, Literal
 
 from .._system.pristine import thread
 from .._system.threads import Flag
 
 if TYPE_CHECKING:  # so that this file imports on every system
-    from .._protocol.groups import Counts
     from .._protocol.messages import Spec
     from .connection import Connection
-    from .marking import MarkReader
-    from .pending import PendingException
+    from .stop.marking import MarkReader
+    from .stop.pending import PendingException
 
+TICK = 0.1  # of the watchdog, in a stop
 # The command line, or multiprocessing, which ends a forked process with os._exit.
 Origin = Literal["script", "spawn", "fork"]
 
@@ -39,17 +40,17 @@ class CurrentRank:
 
         self.stopping = False
         self.answered = True  # the main thread has run the handler of the last nudge
-        self.may_raise = False  # the supervisor has answered Awaits
+        self.nudge: Callable[[], None] = lambda: None  # has that thread deliver what is pending
         self.cooperates = False
         self.debugging = False
 
         self.ended = False
         self.exit_code: int | None = None  # if the end was reported before the clean-up
-        self.exiting = False  # it waits for its threads, exit handlers and children
+        self.awaits_saves = False
         self.destroying = False
-        self.draining = False
-        self.last_counts: Counts = {}
-        self.reported: int | None = None  # id of the exception that the supervisor will print
+        self.draining_since: float | None = None  # its destroy waits for the GPU
+        self.has_used_nccl = False
+        self.reported: BaseException | None = None  # the one that the supervisor will print
         self.hosts_store = False
         self.released = Flag()
         # Held by the watchdog while it calls torch, and by the main thread for good at exit:
@@ -59,7 +60,7 @@ class CurrentRank:
     @property
     def would_be_dead(self) -> bool:
         """Whether it has had a signal that under torch's launchers would have ended it at once."""
-        is_fatal = self.pending.signum not in (None, SIGINT)
+        is_fatal = self.pending.signum not in (None, signal.SIGINT)
         return is_fatal and not self.cooperates and self.pending.handled_by_user is None
 
 

@@ -3,20 +3,17 @@
 import re
 from collections.abc import Iterator
 
-from .._protocol.frames import is_ours, where
+from .._protocol.frames import is_ours, module_of, where
 from .._protocol.messages import Failure, Frame
 from .._protocol.sightings import Handled
 from .._system.pristine import time
-from . import ledger
-from .patches import operations
+from .waits import calls
 
 # Older versions of torch, and Gloo in all of them, raise a plain RuntimeError.
-_COMMUNICATION = (
-    r"gloo/transport|Gloo connectFullMesh|Connection (closed|reset) by peer|Socket closed"
-    r"|Broken pipe|NCCL (error|communicator was aborted)|ncclRemoteError"
-)
+_OF_A_BACKEND = r"gloo/transport|Gloo connectFullMesh|ncclRemoteError"
+_OF_A_BACKEND += r"|NCCL (error|communicator was aborted)"
+_OF_ANY_SOCKET = r"Connection (closed|reset) by peer|Socket closed|Broken pipe"
 _COMMUNICATION_TYPES = {"DistBackendError", "DistNetworkError", "DistStoreError"}
-_WRAPPERS = ledger.__file__, operations.__file__  # frames that torch's launchers do not show
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -32,17 +29,28 @@ def is_communication(error: BaseException | None) -> bool:
     if error is None:
         return False
     *_, first = chain(error)
-    return _is_from_backend(first)
+    return is_from_backend(first)
 
 
 def has_lost_contact(error: BaseException | None) -> bool:
-    return any(map(_is_from_backend, chain(error)))
+    return any(map(is_from_backend, chain(error)))
 
 
-def _is_from_backend(error: BaseException) -> bool:
+def is_from_backend(error: BaseException) -> bool:
     if type(error).__name__ in _COMMUNICATION_TYPES:
         return True
-    return type(error) is RuntimeError and bool(re.search(_COMMUNICATION, str(error)[:2000]))
+    text = str(error)[:2000] if type(error) is RuntimeError else ""
+    is_a_sockets = re.search(_OF_ANY_SOCKET, text) and _is_torchs(error)
+    return bool(is_a_sockets or re.search(_OF_A_BACKEND, text))
+
+
+def _is_torchs(error: BaseException) -> bool:
+    step = error.__traceback__
+    while step and step.tb_next:
+        step = step.tb_next
+    if step is None:
+        return False
+    return step.tb_frame.f_code in calls.codes or module_of(step.tb_frame).startswith("torch.")
 
 
 def is_nccl_abort(error: BaseException | None) -> bool:
@@ -65,7 +73,7 @@ def stuck_behind(error: BaseException | None) -> Handled | None:
     """The script's own error, if this is one or came while it was being handled."""
     for each in chain(error):
         if isinstance(each, Exception) and not (
-            _is_from_backend(each) or type(each) is StopIteration
+            is_from_backend(each) or type(each) is StopIteration
         ):
             failure = describe(each)
             return Handled(failure.summary, failure.traceback)
@@ -91,7 +99,7 @@ def describe(error: BaseException) -> Failure:
     import traceback
 
     details = traceback.TracebackException.from_exception(error)
-    details.stack[:] = [each for each in details.stack if each.filename not in _WRAPPERS]
+    details.stack[:] = [each for each in details.stack if each.filename not in calls.files]
     lines = [line for line in details.format_exception_only() if not line.startswith(" ")]
     summary = lines[0][:300].partition("\n")[0] if lines else type(error).__name__
     failure = Failure(now, code, summary, "".join(details.format()), is_communication(error))

@@ -14,11 +14,12 @@ from .._system import fork_mask, own_end
 from .._system.pristine import thread, time
 from .._system.signals import PASSED, STOPS
 from .._system.threads import unlisted
-from . import communicators, current, failures, gpu_work, sockets, teardown
+from . import current, failures
 from .connection import Connection
 from .current import CurrentRank, Origin
-from .marking import MarkReader
+from .groups import communicators, gpu_work, sockets, teardown
 from .patches import (
+    child_kills,
     crash_dumps,
     dead_streams,
     excepthook,
@@ -30,7 +31,8 @@ from .patches import (
     unraisable_hook,
     wake_up,
 )
-from .pending import PendingException
+from .stop.marking import MarkReader
+from .stop.pending import PendingException
 from .watchdog import Watchdog
 
 T = TypeVar("T")
@@ -48,7 +50,7 @@ def begin(spec: Spec, fds: RankFds, origin: Origin) -> CurrentRank:
     if connection.is_abandoned() or not send(Ready(thread.get_ident())):
         os._exit(1)
     os.environ.update(spec.environment)
-    pending = PendingException(send, _end_resumed)
+    pending = PendingException(send, _before_system_exit)
     rank = current.rank = CurrentRank(
         spec, connection, pending, MarkReader(connection, pending), origin
     )
@@ -125,6 +127,13 @@ def finish(rank: CurrentRank, result: bytes | None = None) -> NoReturn:
     _leave(rank, 0)
 
 
+def _before_system_exit() -> None:
+    """What runs from here on would not have run under torch's launchers."""
+    child_kills.install()
+    if (rank := current.rank) and not rank.ended:
+        loop_watch.install(rank.pending.is_being_handled, _end_resumed)
+
+
 def _end_resumed(frame: FrameType) -> None:
     """End the rank where it stands, as the signal would have. Another exception would be caught."""
     if rank := current.rank:
@@ -151,7 +160,8 @@ def _report(
         rank.pending.on_signal(signal.SIGINT, cooperates=True)
     stopped = rank.pending.has_stopped
     failures.drop_our_frames(error)
-    if passed_on or rank.pending.is_ours(error) or (stopped and failures.is_communication(error)):
+    is_echo = stopped and failures.is_from_backend(error) and failures.is_communication(error)
+    if passed_on or is_echo or rank.pending.is_ours(error):
         was_stuck = communicators.spoiled or failures.has_lost_contact(error)
         handled = failures.stuck_behind(error) if was_stuck else None
         rank.send(Ended(interrupted=True, handled=handled))
@@ -164,6 +174,8 @@ def _report(
         facts = type(error), error, error.__traceback__, error
         vars(sys).update(zip(_LAST_ERROR, facts, strict=False))
     failure = failures.describe(error)._replace(pickled=pickle and pickle(error))
+    if stopped and not isinstance(error, SystemExit):  # its own error, if in an echo's clean-up
+        failure = failure._replace(communication=False)
     failure = failure._replace(at=rank.pending.first_seen(error) or failure.at)
     delivered = rank.send(Ended(failure)) and not rank.connection.is_abandoned()
     with suppress(Exception):  # standard error may be closed
@@ -186,10 +198,9 @@ def _leave(rank: CurrentRank, code: int) -> NoReturn:
 
 
 def _close_and_exit(rank: CurrentRank, code: int, at_once: bool = False) -> NoReturn:
-    nccl = any(key.backend == "nccl" for key in {**rank.last_counts, **communicators.counts()})
     current.flush_streams()
     teardown.at_exit(rank, failing=code != 0)
-    store = rank.hosts_store and rank.spec.keep_store
+    nccl, store = rank.has_used_nccl, rank.hosts_store and rank.spec.keep_store
     if (nccl or store) and rank.send(Holding(nccl, store)):
         if not rank.released.wait(_HELD_BEFORE_CUT):
             sockets.cut_gloo()  # a peer that waits for us must fail, as it would had we exited

@@ -8,7 +8,7 @@ from . import current
 
 if sys.platform == "linux":
     from .._protocol.messages import Cooperates
-    from . import communicators, teardown
+    from .groups import communicators, teardown
 
 
 def should_stop() -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._policy.actions import Show
 from .._policy.condition import Condition
 from .._policy.outcome import Outcome
-from .._policy.state import Portrait, State
+from .._policy.state import RankView, State
 from .._protocol import frames, visits
 from . import json_file, last_screen, notices, picture, wording
 
@@ -48,22 +48,22 @@ def summary(facts: Facts, state: State, now: Condition, monotonic: float) -> dic
 def with_picture(job: dict[str, object], show: Show | None, state: State) -> dict[str, object]:
     if show is None:
         return job
-    lines = [notices.heading(show, state), picture.draw(show.portraits, show.hang)]
+    lines = [notices.heading(show, state), picture.draw(show.views, show.hang)]
     unheard = (n for n, view in state.others.items() if view.pictured < state.picture.wanted)
     lines += (f"  node {n} has not answered" for n in unheard if not state.others[n].end)
     return {
         **job,
         "picture": "\n".join(lines),
         "waits": list(map(json_file.wait_fields, show.hang.waits)),
-        "portraits": list(map(_rank, show.portraits)),
+        "views": list(map(_rank, show.views)),
     }
 
 
-def _rank(portrait: Portrait) -> dict[str, object]:
-    stack = portrait.stack.frames if portrait.stack else ()
+def _rank(view: RankView) -> dict[str, object]:
+    stack = view.stack.frames if view.stack else ()
     return {
-        "rank": portrait.standing.rank,
-        "end": portrait.end and portrait.end.end,
+        "rank": view.standing.rank,
+        "end": view.end and view.end.end,
         "where": frames.where(stack) or None,
         "stack": [frame._asdict() for frame in frames.without_launcher(stack)],
     }

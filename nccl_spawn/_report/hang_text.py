@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from .._policy.state import Portrait
-from .._policy.verdicts import Hang, Wait
+from .._policy.state import RankView
+from .._policy.waits.verdicts import Hang, Wait
 from .._protocol import frames
 from .._protocol.sightings import BARRIER, INIT, RECV, UNKNOWN_SIZE, Handled, Operation
 from . import wording
@@ -43,8 +43,8 @@ def waits_in_full(hang: Hang) -> list[str]:
     return _listed(hang, _in_full)
 
 
-def findings(hang: Hang, portraits: Sequence[Portrait]) -> list[str]:
-    by_rank = {each.standing.rank: each for each in portraits}
+def findings(hang: Hang, views: Sequence[RankView]) -> list[str]:
+    by_rank = {each.standing.rank: each for each in views}
     return _listed(hang, _in_full if hang.is_deadlock else lambda wait: _finding(wait, by_rank))
 
 
@@ -54,8 +54,8 @@ def _listed(hang: Hang, describe: Callable[[Wait], str]) -> list[str]:
     return [*dict.fromkeys(map(describe, shown)), *[f"and {more} more ranks wait"] * bool(more)]
 
 
-def stall(wait: Wait, portraits: Sequence[Portrait]) -> str:
-    by_rank = {each.standing.rank: each for each in portraits}
+def stall(wait: Wait, views: Sequence[RankView]) -> str:
+    by_rank = {each.standing.rank: each for each in views}
     places = _places(wait.awaited, by_rank)
     awaited = "; ".join(f"{wording.ranks(ranks)}, which {text}" for ranks, text in places)
     who = f"{wording.ranks(wait.ranks)} {_verb(wait.ranks, 'has', 'have')}"
@@ -118,7 +118,7 @@ def _in_full(wait: Wait) -> str:
     return f"{who} waited {wait.seconds:.0f} s{awaited} {_in(wait)}{details}"
 
 
-def _finding(wait: Wait, portraits: dict[int, Portrait]) -> str:
+def _finding(wait: Wait, views: dict[int, RankView]) -> str:
     each, who = wait.operation, wording.ranks(wait.ranks)
     if each.group.backend == "nccl":  # the call has returned, and the wait comes later
         verb = _verb(wait.ranks, "has queued", "have queued")
@@ -126,13 +126,13 @@ def _finding(wait: Wait, portraits: dict[int, Portrait]) -> str:
         verb = _verb(wait.ranks, "waits in", "wait in")
     what = _name(each) if each.is_message or each.name == INIT else f"collective {each.number}"
     group = "" if each.group.name == "0" else f" of group {wording.printable(each.group.name)}"
-    places = _places(wait.awaited, portraits)
-    absent = (f"{wording.ranks(r)} {_fault(wait, r, portraits)} and {text}" for r, text in places)
+    places = _places(wait.awaited, views)
+    absent = (f"{wording.ranks(r)} {_fault(wait, r, views)} and {text}" for r, text in places)
     return f"{who} {verb} {what}{group}; {'; '.join(absent)}"
 
 
-def _fault(wait: Wait, ranks: list[int], portraits: dict[int, Portrait]) -> str:
-    if any(rank in portraits and portraits[rank].silent for rank in ranks):
+def _fault(wait: Wait, ranks: list[int], views: dict[int, RankView]) -> str:
+    if any(rank in views and views[rank].silent for rank in ranks):
         return _verb(ranks, "does not answer", "do not answer")  # so we cannot tell how far it is
     if wait.differs:
         return "entered it differently"
@@ -142,24 +142,22 @@ def _fault(wait: Wait, ranks: list[int], portraits: dict[int, Portrait]) -> str:
     return "never entered it"
 
 
-def _places(ranks: Iterable[int], portraits: dict[int, Portrait]) -> list[tuple[list[int], str]]:
+def _places(ranks: Iterable[int], views: dict[int, RankView]) -> list[tuple[list[int], str]]:
     alike = defaultdict(list)
     for rank in ranks:
-        alike[_whereabouts(portraits.get(rank))].append(rank)
+        alike[_whereabouts(views.get(rank))].append(rank)
     kinds = list(alike.items())
     if rest := [rank for _, ranks in kinds[_PLACES_SHOWN:] for rank in ranks]:
         kinds[_PLACES_SHOWN:] = [("elsewhere", rest)]
     return [(ranks, f"{_verb(ranks, 'is', 'are')} {text}") for text, ranks in kinds]
 
 
-def _whereabouts(portrait: Portrait | None) -> str:
-    if portrait is None or portrait.standing.gone:
+def _whereabouts(view: RankView | None) -> str:
+    if view is None or view.standing.gone:
         return "gone"
-    place = portrait.stack and frames.where(portrait.stack.frames)
+    place = view.stack and frames.where(view.stack.frames)
     text = f"at {wording.printable(place)}" if place else "outside the script"
-    if portrait.silent and not portrait.stack:
-        held = "" if portrait.activity == "stopped" else ", likely with the GIL held"
-        text = (
-            f"not answering{held} (kill -URG shows where)" if portrait.activity else "out of sight"
-        )
-    return f"{text} and {_ACTIVITIES[portrait.activity]}" if portrait.activity else text
+    if view.silent and not view.stack:
+        held = "" if view.activity == "stopped" else ", likely with the GIL held"
+        text = f"not answering{held} (kill -URG shows where)" if view.activity else "out of sight"
+    return f"{text} and {_ACTIVITIES[view.activity]}" if view.activity else text

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from .._policy.outcome import Outcome, RankEnd
-from .._policy.verdicts import Wait
+from .._policy.waits.verdicts import Wait
 from .._protocol.sightings import UNKNOWN_SIZE
 from .._system import signals
 from .._system.errors import UsageError

@@ -18,7 +18,7 @@ _OUR_FAULT = "the supervisor itself failed: "
 def show_aftermath(outcome: Outcome, console: Console) -> None:
     """Everything but the cause."""
     _show_clean_up(outcome, console)
-    groups = _alike(outcome)[outcome.cause.kind == "failure" and not outcome.desertion :]
+    groups = _alike(outcome)[outcome.cause.kind == "failure" and not outcome.early_exit :]
     echoes = [rank for group in groups for rank in group if rank.blame == Blame.COMMUNICATION]
     for group in reversed(groups):
         if group[0].blame != Blame.COMMUNICATION:
@@ -37,7 +37,7 @@ def stuck_errors(outcome: Outcome) -> list[str]:
 
 
 def show_cause(outcome: Outcome, console: Console) -> None:
-    if outcome.cause.kind == "failure" and not outcome.desertion:
+    if outcome.cause.kind == "failure" and not outcome.early_exit:
         for error in stuck_errors(outcome):
             console.say(error)
         console.say(_failure(_alike(outcome)[0], outcome, ""), alarm=True)

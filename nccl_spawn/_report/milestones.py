@@ -4,7 +4,6 @@ from .._policy.actions import Action, Begin, Kill, Send, Tell
 from .._policy.state import State
 from .._protocol.messages import Abort, Cut
 from .._system.pristine import time
-from .._system.signals import STOPS
 
 _STEPS = "started stop_began signalled aborted killed ranks_gone swept checked"
 
@@ -21,7 +20,7 @@ class Milestones:
         match action:
             case Begin():
                 self.note("stop_began")
-            case Send(_, signum) if signum in STOPS and state.stop:
+            case Send(_, signum, "rank" | "group") if state.stop and signum == state.stop.signum:
                 self.note("signalled")
             case Tell(_, Abort() | Cut()):
                 self.note("aborted")

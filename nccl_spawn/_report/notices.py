@@ -4,6 +4,8 @@ from collections import defaultdict
 
 from .._policy.actions import Action, Notice, Show
 from .._policy.state import State
+from .._policy.stop import deadlines
+from .._system import terminal
 from . import hang_text, picture, wording
 from .console import Console
 
@@ -16,14 +18,14 @@ _ADVICE = (
 
 def announce(action: Action, state: State, console: Console) -> None:
     match action:
-        case Show("stall", portraits, hang):
+        case Show("stall", views, hang):
             for wait in {wait.where: wait for wait in hang.waits}.values():
-                console.say(hang_text.stall(wait, portraits))
-        case Show(occasion, portraits, hang):  # it reads source files, whose disk may be what hangs
+                console.say(hang_text.stall(wait, views))
+        case Show(occasion, views, hang):  # it reads source files, whose disk may be what hangs
             head = heading(action, state)
             alarm = occasion == "deadlock"
             advice = _ADVICE * (alarm and not state.rules.settings.hang_timeout)
-            console.say_later(lambda: f"{head}\n{picture.draw(portraits, hang)}{advice}", alarm)
+            console.say_later(lambda: f"{head}\n{picture.draw(views, hang)}{advice}", alarm)
         case Notice():
             console.say(_waiting_for(action, state))
 
@@ -40,22 +42,26 @@ def heading(show: Show, state: State) -> str:
         return f"no operation has begun or ended for {settings.hang_timeout:g} s"
     if verdict or state.stop:
         return verdict or "the ranks are being stopped"
-    live = [each for each in show.portraits if not each.standing.gone]
+    live = [each for each in show.views if not each.standing.gone]
     held = sum(len(wait.ranks) for wait in show.hang.waits if wait.blocked)
     return "every rank waits for another" if live and held >= len(live) else "the ranks are running"
 
 
 def _waiting_for(notice: Notice, state: State) -> str:
-    assert state.stop is not None
+    how = ""
+    if terminal.has_terminal():
+        how = " A second Ctrl-C" if state.interrupt else " Ctrl-C twice"
+        how += " leaves at once." if notice.nodes else " kills at once."
     if notice.nodes:
         who = wording.numbered("node", notice.nodes)
-        return f"this node's ranks are gone; waiting for {who}. A second Ctrl-C leaves at once."
+        return f"this node's ranks are gone; waiting for {who}.{how}"
     places = defaultdict(list)
     for rank, place in notice.places.items():
         places[f" at {wording.printable(place)}" if place else ""].append(rank)
     awaited = [wording.ranks(ranks) + place for place, ranks in places.items()]
-    for heir in notice.heirs[:_NAMED]:
-        awaited.append(f"pid {heir.pid} ({wording.printable(heir.command, 80)})")
-    who = ", ".join(awaited)
-    how = "A second Ctrl-C kills" if state.interrupt else "Ctrl-C twice kills"
-    return f"waiting up to {state.stop.grace:g} s for {who}. {how} at once."
+    for each in notice.processes[:_NAMED]:
+        awaited.append(f"pid {each.pid} ({wording.printable(each.command, 80)})")
+    if more := notice.processes[_NAMED:]:
+        awaited.append(f"and {len(more)} more")
+    ended = "the ranks have ended; " * bool(notice.processes)
+    return f"{ended}waiting up to {deadlines.grace(state):g} s for {', '.join(awaited)}.{how}"

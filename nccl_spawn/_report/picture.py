@@ -4,8 +4,8 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from .._policy.state import Portrait
-from .._policy.verdicts import Hang
+from .._policy.state import RankView
+from .._policy.waits.verdicts import Hang
 from .._protocol.messages import Frame
 from . import hang_text, stacks, wording
 
@@ -13,7 +13,7 @@ _KINDS_SHOWN = 8
 _HELPERS_SHOWN = 4
 
 
-def draw(portraits: Sequence[Portrait], hang: Hang) -> str:
+def draw(views: Sequence[RankView], hang: Hang) -> str:
     """Equal ranks are drawn once, and an error that is the likely cause comes last."""
     waiting = {rank for wait in hang.waits if wait.blocked for rank in wait.ranks}
     awaited = set().union(*{id(wait.awaited): wait.awaited for wait in hang.waits}.values())
@@ -21,35 +21,35 @@ def draw(portraits: Sequence[Portrait], hang: Hang) -> str:
     if not culprits and not hang.is_deadlock:  # a thread of theirs may be why that is not proven
         culprits = awaited
     alike = defaultdict(list)
-    for each in portraits:
+    for each in views:
         rank = each.standing.rank
         alike[_one_rank(each, in_depth=rank in culprits or bool(each.loaders))].append(rank)
     kinds = list(alike.items())
     if len(kinds) > _KINDS_SHOWN:
         kinds.sort(key=lambda kind: culprits.isdisjoint(kind[1]))
-    lines = [f"  {line}" for line in hang_text.findings(hang, portraits)]
+    lines = [f"  {line}" for line in hang_text.findings(hang, views)]
     lines += [f"  {wording.ranks(ranks)}{text}" for text, ranks in kinds[:_KINDS_SHOWN]]
     if rest := [rank for _, ranks in kinds[_KINDS_SHOWN:] for rank in ranks]:
         lines.append(f"  and {len(rest)} more ranks, in {len(kinds) - _KINDS_SHOWN} other places")
     return "\n".join([*lines, *hang_text.tracebacks(hang.handling)])
 
 
-def _one_rank(portrait: Portrait, in_depth: bool) -> str:
+def _one_rank(view: RankView, in_depth: bool) -> str:
     """What follows its number."""
-    stack, end = portrait.stack, portrait.end
+    stack, end = view.stack, view.end
     if end:
         return ": finished" if end.end == "finished" else f": ended with {_short(end.summary)}"
-    if portrait.standing.gone and not (stack and stacks.has_script(stack.frames)):
+    if view.standing.gone and not (stack and stacks.has_script(stack.frames)):
         return ": finished, and is ending its groups or its process"
-    if portrait.silent and not stack:
+    if view.silent and not stack:
         return ": no answer from its watchdog; it is paused, or the GIL is held"
     if not stack or not stack.frames:
         return ": no Python stack (starting, exiting, stopped or not Python)"
-    note = " (no answer from its watchdog; the GIL is likely held)" * portrait.silent
+    note = " (no answer from its watchdog; the GIL is likely held)" * view.silent
     lines = [f"{note}:", stacks.folded(stack.frames)]
     if in_depth:
         lines += _helpers((f"its thread {_short(name)!r}", each) for name, each in stack.threads)
-        lines += _helpers(("its data loader's worker", each) for each in portrait.loaders)
+        lines += _helpers(("its data loader's worker", each) for each in view.loaders)
     return "\n".join(lines)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
 
 from .._policy import actions as a
@@ -12,19 +12,32 @@ from .._protocol import messages as m
 from .._protocol.paces import Pace
 from .._protocol.step_counter import PENDING, StepCounter
 from .._report import deaths
+from .._system import helper_group
 from .._system.guardian import Guardian, Label
 from .._system.pristine import time
 from .._system.process import Process, stat_fields
 from .._system.relay import Relay
 from .._system.scratch import remove_scratch
 from .._system.signals import NUDGE
-from .._system.sweep import is_worker
+from .._system.sweep import Members, describe, is_worker, send_to_all, wait_until_gone
 from .._system.titles import command_line
 from .gpu import GpuCheck
 from .inspection import LoaderDumps
 from .loop import Loop
 from .rank_process import RankProcess, Started, Surroundings
-from .survey import Surveyor
+
+
+def _send_to_group(group: int, signums: Iterable[int]) -> bool:
+    with suppress(ProcessLookupError, PermissionError):
+        for signum in signums:
+            os.killpg(group, signum)
+        return True
+    return False
+
+
+def _helpers(members: Members) -> list[Process]:
+    leaders = (each for each, now in members.items() if now.group == each.pid)
+    return [each for each in leaders if helper_group.is_helper(each.pid)]
 
 
 class Attempt:
@@ -32,7 +45,7 @@ class Attempt:
         self, rules: Rules, loop: Loop, relayed: Collection[int] | None, label: Label
     ) -> None:
         """`relayed`: the terminal's signals to report. None: no relay, not even for Ctrl-Z."""
-        self._settings, self._loop = rules.settings, loop
+        self._rules, self._settings, self._loop = rules, rules.settings, loop
         self._owner, self._command = Process.of(os.getpid()), command_line()
         self.ranks: list[RankProcess] = []
         self._loader_dumps: dict[int, LoaderDumps] = {}
@@ -53,7 +66,6 @@ class Attempt:
             self._opened, self._tether = opened.pop_all(), tied.pop_all()
         self._around = Surroundings(loop, self.guardian.tree, self._counter.fd, tether, oom_kills)
         self.gpus = GpuCheck(self.guardian.tree)
-        self._surveyor = Surveyor(self.guardian.tree)
         self._opened.callback(remove_scratch, self.guardian.marker)
 
     def _start_relay(self, relayed: Collection[int], opened: ExitStack) -> None:
@@ -74,7 +86,11 @@ class Attempt:
         index = len(self.ranks)
         times = self._settings.shutdown_timeout, self._settings.abort_after
         spec = m.Spec(index, index, self.guardian.marker, self._owner, self._command, *times, {})
-        spec = spec._replace(hang_timeout=self._settings.hang_timeout)
+        spec = spec._replace(
+            hang_timeout=self._settings.hang_timeout,
+            extra_stops=self._rules.extra_stops,
+            signals_groups=self._rules.signals_groups,
+        )
         rank = RankProcess(index, self._around)
         self._opened.callback(rank.close)
         rank.launch(lambda: start(spec, rank))
@@ -92,25 +108,23 @@ class Attempt:
                     rank for rank in self.ranks if not rank.channel.ended or rank.process.stat()
                 )
                 self.gpus.sample_soon(rank.process.pid for rank in live)
-            case a.Send(index, signum):  # a stopped rank could not take it, nor be told anything
-                self.ranks[index].process.send(signum, signal.SIGCONT)
-            case a.Survey(index, awaits):
-                named = awaits.pids if awaits else ()
-                members = self._surveyor.session_of(self.ranks[index].process, named)
-                self._loop.post(e.Surveyed(index, members, awaits))
-            case a.PassDown(relative, signum):
-                Process(relative.pid, relative.born).send(signum, signal.SIGCONT)
+            case a.Send(index, signum, to):  # one that is paused could not take it
+                self._send(self.ranks[index].process, to, signum, signal.SIGCONT)
+            case a.OfferCtrlC():
+                self._nudge_helpers()
+            case a.ListRemaining():
+                self._loop.post(e.Remaining(describe(wait_until_gone(self._at_work, 0))))
             case a.Tell(index, message):
                 self.ranks[index].channel.send(message, wait=False)
             case a.SetMark(mark):
                 mark.write(self._counter.fd)
             case a.Nudge(index) if self.ranks[index].process.catches(NUDGE):
                 self.ranks[index].process.send(NUDGE)
-            case a.Kill(index):
-                self.ranks[index].process.send(signal.SIGKILL)
+            case a.Kill(index, with_group):
+                to = "group" if with_group else "rank"
+                self._send(self.ranks[index].process, to, signal.SIGKILL)
             case a.KillTheRest():
-                for process in filter(is_worker, self.guardian.tree.members()):
-                    process.send(signal.SIGKILL)
+                send_to_all(filter(is_worker, self.guardian.tree.members()), signal.SIGKILL)
             case a.Dump() | a.DumpLoaders() | a.ReadDump() | a.Sample():
                 self._inspect(action, self.ranks[action.rank])
             case a.CountSteps() if (steps := self._counter.highest_count()) is not None:
@@ -118,13 +132,35 @@ class Attempt:
             case a.SetLastStep(call):
                 self._counter.publish(call)
 
+    def _send(self, leader: Process, to: str, *signums: int) -> None:
+        now = leader.stat()
+        # A rank of start() leads a group only once it has run a line of ours.
+        if to == "rank" or (to == "group" and now and now.group != leader.pid):
+            leader.send(*signums)
+        elif to == "group" and now:
+            _send_to_group(leader.pid, signums)
+        elif _send_to_group(leader.pid, [0]):  # a dead rank's id is ours only by its members
+            members, is_for_all = self.guardian.tree.members().items(), to != "handlers in group"
+            rest = (each for each, now in members if now.group == leader.pid and each != leader)
+            send_to_all((each for each in rest if is_for_all or each.catches(signums[0])), *signums)
+
+    def _nudge_helpers(self) -> None:
+        for each in _helpers(self.guardian.tree.members()):
+            if each.catches(NUDGE):
+                each.send(NUDGE)
+
+    def _at_work(self) -> Members:
+        members = self.guardian.tree.members()
+        helpers = {each.pid for each in _helpers(members)}
+        return {p: now for p, now in members.items() if now.group not in helpers and is_worker(p)}
+
     def _inspect(self, action: a.Action, rank: RankProcess) -> None:
         match action:
             case a.Dump():
                 rank.dump.ask(rank.process)
             case a.DumpLoaders(index):
-                members = self._surveyor.session_of(rank.process, ())
-                workers = (Process(*each[:2]) for each in members if each.role == "loader")
+                members = self.guardian.tree.members().items()
+                workers = (each for each, now in members if now.session == rank.process.pid)
                 self._loader_dumps[index] = LoaderDumps(workers)
             case a.ReadDump(index):
                 self._loop.post(e.Dumped(index, rank.dump.answer()))

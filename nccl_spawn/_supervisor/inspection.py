@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from .._protocol.messages import Frame
+from .._system.helper_group import is_memory_file, memory_files
 from .._system.process import Process
 from .._system.signals import DUMP, LOADER_DUMP
 
@@ -49,23 +50,15 @@ class LoaderDumps:
         self._asked: list[tuple[str, int]] = []
         for worker in workers:
             with suppress(OSError):  # it may have ended
-                folder = f"/proc/{worker.pid}/fd"
-                paths = [f"{folder}/{name}" for name in os.listdir(folder)]
-                for path in filter(_is_loader_dump, paths):
+                for path in memory_files(worker.pid, LOADER_DUMP):
                     self._asked.append((path, os.stat(path).st_size))
                     if worker.catches(DUMP, if_unlisted=False):
                         worker.send(DUMP)
 
     def answers(self) -> Iterator[tuple[Frame, ...]]:
-        for path, offset in (each for each in self._asked if _is_loader_dump(each[0])):
+        for path, offset in (each for each in self._asked if is_memory_file(each[0], LOADER_DUMP)):
             with suppress(OSError), open(path, "rb") as file:
                 yield _frames(file.read()[offset:].decode(errors="replace"))
-
-
-def _is_loader_dump(path: str) -> bool:
-    with suppress(OSError):
-        return os.readlink(path).startswith(f"/memfd:{LOADER_DUMP}")
-    return False
 
 
 def _frames(text: str) -> tuple[Frame, ...]:

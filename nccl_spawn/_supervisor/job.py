@@ -26,10 +26,9 @@ from .._system.pristine import time
 from .._system.process import Process
 from .._system.stopwatch import Stopwatch
 from .attempt import Attempt
-from .desk import Desk
+from .jobs_socket import JobsSocket
 from .loop import Loop, Reader
 from .rank_process import RankProcess, Started
-from .survey import departures
 
 _MOST_FAULTS = 100  # then the orderly stop is given up for the sweep
 
@@ -61,7 +60,9 @@ class Job:
         self._stopwatch, self._spares = Stopwatch(), Spares()
         self._faults = 0
         self._has_warned = False
-        self.desk = Desk(loop, proxy(self))  # a cycle would keep an error's frames alive
+        self.jobs_socket = JobsSocket(
+            loop, proxy(self)
+        )  # a cycle would keep an error's frames alive
 
     def paces(self) -> list[Pace]:
         return self._attempt.paces() if self._attempt else []
@@ -86,7 +87,9 @@ class Job:
 
     def launch(self, relayed: Collection[int] | None) -> None:
         """Start the ranks, with a turn after each, so that a signal or a failure cuts it short."""
-        attempt = self._attempt = Attempt(self.state.rules, self._loop, relayed, self.desk.label)
+        attempt = self._attempt = Attempt(
+            self.state.rules, self._loop, relayed, self.jobs_socket.label
+        )
         self.keep_guardian(attempt.guardian)
         self.turn(0)
         while self.state.launching:
@@ -149,7 +152,6 @@ class Job:
         for rank in ranks:
             if rank.needs_polling:
                 self._read(rank.poll)
-        self._read(partial(departures, self.state.heirs))
         self._handle(e.Tick())
         self._front.on_turn()
         if self.state.phase == "running":
@@ -180,9 +182,9 @@ class Job:
     def _carry_out(self, action: a.Action) -> None:
         if isinstance(action, a.Finish):
             self._finish = action
-            self.desk.show(None)
+            self.jobs_socket.show(None)
         elif isinstance(action, a.Show) and action.occasion == "visit":
-            self.desk.show(action)
+            self.jobs_socket.show(action)
             return
         if self._attempt:
             self._attempt.carry_out(action)

@@ -3,6 +3,7 @@
 import fcntl
 import io
 import os
+import posix  # `os` may be a fake file system's
 import resource
 from contextlib import suppress
 
@@ -74,3 +75,11 @@ class Spares:
     def release(self) -> None:
         while self._fds:
             os.close(self._fds.pop())
+
+
+def listed() -> set[int]:
+    with suppress(OSError):  # there may be none to spare
+        listings = posix.open("/", os.O_RDONLY)  # the number that the listing itself will take
+        posix.close(listings)
+        return set(map(int, posix.listdir("/proc/self/fd"))) - {listings}
+    return set()

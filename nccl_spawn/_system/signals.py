@@ -9,6 +9,7 @@ SHOW = signal.SIGURG
 # Sent with SIGTERM, to end DataLoader workers, which we shield from SIGTERM alone.
 END_LOADER = signal.SIGWINCH
 # To a rank's main thread: from its watchdog, or from the supervisor before an abort.
+# To a helper: there has been a Ctrl-C.
 NUDGE = signal.SIGRTMAX - 1
 # Makes faulthandler write the stacks of a rank whose GIL is held.
 DUMP = signal.SIGRTMAX - 2

@@ -85,13 +85,6 @@ def _session(pid: int) -> int | None:
         return None
 
 
-def pids_by_session() -> dict[int, list[int]]:
-    found: dict[int, list[int]] = {}
-    for pid in _pids():
-        found.setdefault(_session(pid) or 0, []).append(pid)
-    return found
-
-
 class Tree:
     """The live processes of one job, and of the jobs started inside it."""
 

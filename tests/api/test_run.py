@@ -197,7 +197,7 @@ def test_in_a_jupyter_kernel_with_an_interrupt_and_a_restart(python, tmp_path):
                     and (e.name() == "sleep" or "nccl_spawn rank" in " ".join(e.cmdline()))]
 
         manager, client = start_new_kernel()
-        waiting = "import plain; nccl_spawn.run(plain.has_children, nprocs=2)"
+        waiting = "import plain; nccl_spawn.run(plain.has_children, nprocs=2, shutdown_timeout=8)"
         try:
             run("import nccl_spawn; n = 5; print(nccl_spawn.run(lambda r: r + n, nprocs=2))")
             client.execute(waiting)

@@ -224,12 +224,13 @@ def test_a_restart_waits_for_the_old_tree_and_has_a_fresh_store(cli, flags):
         visits = dist.distributed_c10d._get_default_store().add(f"visits{events.rank}", 1)
         events.emit("attempt", facts=[attempt, left, visits])
         if attempt < 2:
-            deaf = subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 100"], start_new_session=True)
-            open(str(deaf.pid), "w").close()
+            child = subprocess.Popen("trap '' TERM; sleep 100", shell=True, start_new_session=True)
+            open(str(child.pid), "w").close()
             dist.barrier()
             assert events.rank == 0
         """,
         "--max-restarts=2",
+        "--shutdown-timeout=3",
         f"--master-port={free_port()}",
         *flags,
     )

@@ -14,4 +14,4 @@ from .commands import (
     workload_file,
 )
 from .job import SANDBOXED, Job, told
-from .waiting import STARTUP, STOPPING, is_alive, until
+from .waiting import SHORT_GRACE, STARTUP, STOPPING, is_alive, until

@@ -71,16 +71,16 @@ FAULTS = [
         for how, status in _SIGNALS
     ),
     *(
-        Fault(workload, how, 4, status, nccl=True)
+        Fault(workload, how, 3, status, nccl=True)
         for workload in ("ddp.stuck", "ddp.stuck_in_three")
         for how, status in _SIGNALS
     ),
     Fault("ddp.unmatched", ctrl_c, 6, 130, nccl=True),
     Fault("ddp.unmatched_and_raises", release, 6, 1, nccl=True),
     Fault("ddp.slow_step", ctrl_c, 6, 130, nccl=True),
-    Fault("plain.blocked", ctrl_c, 7, 130, (0,)),
-    Fault("plain.holds_gil", ctrl_c, 7, 130, (0,)),
-    Fault("ddp.saves_behind_stuck_collective", ctrl_c, 7, 130, (0,), nccl=True),
+    Fault("plain.blocked", sigterm, 7, 143, (0,)),
+    Fault("plain.holds_gil", sigterm, 7, 143, (0,)),
+    Fault("ddp.saves_behind_stuck_collective", sigterm, 7, 143, (0,), nccl=True),
     Fault("ddp.saves_on_sigterm", sigterm, 8, 143),
     Fault("ddp.saves_on_sigterm", sigterm_all, 8, 143),
     Fault("ddp.raises", release, 8, 1),
@@ -91,5 +91,6 @@ FAULTS = [
     Fault("ddp.trains_with_children", kill_group, 7, 137),
     Fault("ddp.trains_with_children", kill_pythons, 7, 137, None),
     Fault("ddp.stuck", kill_launcher, 7, 137, nccl=True),
-    Fault("plain.leaves_a_daemon", release, 4, 0, ()),
+    Fault("ddp.raises_with_children", release, 34, 1),
+    Fault("plain.leaves_a_daemon", release, 34, 0, ()),
 ]

@@ -35,9 +35,9 @@ class Terminal:
         until(appeared, lambda: f"{text!r} on\n{self.screen}", seconds)
         self.unread = self.unread.partition(text)[2]
 
-    def expect_status(self, status):
+    def expect_status(self, status, seconds=STOPPING):
         shell = psutil.Process(self.job.pid)
-        until(lambda: not any(map(is_alive, shell.children())), lambda: self.job, STOPPING)
+        until(lambda: not any(map(is_alive, shell.children())), lambda: self.job, seconds)
         self.type("echo status=$?\n")
         self.expect(f"status={status}\r")
 

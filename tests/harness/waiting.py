@@ -8,6 +8,8 @@ import psutil
 # only by the final kill fails its test.
 STARTUP = 180
 STOPPING = 24
+# For a job that takes all of its grace.
+SHORT_GRACE = {"NCCL_SPAWN_SHUTDOWN_TIMEOUT": "8"}
 
 
 def until(condition, what, seconds=STARTUP):

@@ -16,7 +16,10 @@ from harness.marks import TORCH
 BACKENDS = ["static", "c10d"]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+# Cold, since the launcher turns down torch's native log before its import.
+@pytest.mark.parametrize(
+    "backend", ["static", pytest.param("c10d", marks=[pytest.mark.cold, pytest.mark.long])]
+)
 def test_nodes_of_different_sizes_form_one_group(node, backend):
     jobs = [node(n, backend, "ddp.never_destroys", nprocs=n + 1) for n in (0, 1)]
     assert [(job.end(), job.err) for job in jobs] == [(0, "")] * 2, jobs

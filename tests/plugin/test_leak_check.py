@@ -237,7 +237,7 @@ def errors(job):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--fail-on-leak"], ["-o", "fail_on_leak=true"], ["--fail-on-leak", "-n2"]]
+    "flags", [["--fail-on-leak"], ["-o", "fail_on_leak=true"], long(["--fail-on-leak", "-n2"])]
 )
 def test_only_the_tests_that_leak_fail(run_pytest, flags):
     job = run_pytest(SUITE, *flags)

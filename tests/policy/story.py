@@ -8,6 +8,7 @@ from nccl_spawn._policy.step import step
 from nccl_spawn._protocol import messages as m
 from nccl_spawn._protocol.groups import GroupKey
 from nccl_spawn._protocol.settings import Settings
+from nccl_spawn._protocol.sightings import Operation, Sighting
 
 STEP = 0.05
 NCCL, GLOO = GroupKey("nccl", "0", 1, 2), GroupKey("gloo", "0", 1, 2)
@@ -21,11 +22,13 @@ class Story:
         self, events, seconds=40, nprocs=2, nodes=1, sweep=0, survivors=(), steps=0, **options
     ):
         self.silent = options.pop("silent", ())  # the ranks that do not answer an Announce
+        self.rest = options.pop("rest", {})  # other processes, each with the time of its end
         settings = {name: options.pop(name) for name in Settings._fields if name in options}
         self.state = State(Rules(Settings(**settings), nprocs, **options), 0)
         self.actions, self.swept_at, self.finish, self.finished_at = [], None, None, None
         self.states = []  # the state that came with each action
-        launch = [e.Joining(True), e.Placed(nodes=nodes), *map(e.Launched, range(nprocs))]
+        placed = e.Placed(nodes=nodes, size=nodes * nprocs)
+        launch = [e.Joining(True), placed, *map(e.Launched, range(nprocs))]
         pending = sorted([*((0, each) for each in launch), *events], key=lambda pair: pair[0])
         for tick in range(round(seconds / STEP)):
             now = round(tick * STEP, 2)
@@ -52,6 +55,10 @@ class Story:
                 self.finish, self.finished_at = action, now
             elif action == a.CountSteps():
                 self._feed(e.Counted(steps), now, steps)
+            elif action == a.ListRemaining():
+                left = tuple(each for each, until in self.rest.items() if now < until)
+                self._feed(e.Remaining(left), now, steps)
+                self._feed(e.Tick(), now, steps)
             elif isinstance(action, a.Tell) and action.message == m.Announce():
                 self._answer(action.rank, now, steps)
 
@@ -66,6 +73,10 @@ class Story:
 
     def times(self, wanted):
         return [at for at, action in self.actions if action == wanted]
+
+    def killed(self, rank):
+        kills = ((at, each) for at, each in self.actions if isinstance(each, a.Kill))
+        return [at for at, each in kills if each.rank == rank]
 
     def told(self, rank, kind):
         """When the rank was sent each message of this kind."""
@@ -88,14 +99,31 @@ def hears(rank, signum):
     return says(STEP, rank, m.Heard(signum))
 
 
-def progress(at, rank, count, **facts):
-    return says(at, rank, m.Progress({NCCL: count}, **facts))
+def ready(*ranks):
+    return [says(0, rank, each) for rank in ranks for each in (m.Ready(1), m.Joined())]
 
 
-def busy(rank, count, start, end):
-    """Blocked behind GPU work, from and until so many tenths of a second."""
-    reports = [progress(t / 10, rank, count, waiting=True, busy=True) for t in range(start, end)]
-    return [says(0, rank, m.Ready(1)), *reports]
+def works(at, rank, count=0, key=GLOO, **facts):
+    """It has made so many collectives, and waits for none."""
+    return says(at, rank, m.Progress(Sighting(rank, {key: count}), **facts))
+
+
+def waiting(rank, name="all_reduce", number=1, key=GLOO, peer=None):
+    needs = "all" if peer is None else "peer"
+    operation = Operation(key, name, number, peer=peer, needs=needs)
+    counts = {key: number if peer is None else 0}
+    messages = {} if peer is None else {(key, name, peer): number}
+    return Sighting(rank, counts, messages, (), (operation,), (), (0,), True)
+
+
+def waits(at, rank, name="all_reduce", number=1, key=GLOO, peer=None, **facts):
+    """Its main thread blocks now, and stays so until it reports something else."""
+    facts = {"blocked": 0, "in_a_wait": True, "busy": key.backend == "nccl", **facts}
+    return says(at, rank, m.Progress(waiting(rank, name, number, key, peer), **facts))
+
+
+def leaves(at, rank, count=0, key=GLOO, messages=()):
+    return says(at, rank, m.Left(Sighting(rank, {key: count}, dict(messages)), at))
 
 
 def finishes(at, rank):

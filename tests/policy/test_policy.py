@@ -1,4 +1,4 @@
-"""The policy alone: who is signalled, aborted and killed, and when."""
+"""The policy alone: who is killed and when, and how long the rest of the tree has."""
 
 from signal import SIGINT, SIGTERM, SIGURG
 
@@ -8,123 +8,127 @@ from nccl_spawn._policy import actions as a
 from nccl_spawn._policy import events as e
 from nccl_spawn._policy.state import NodeView
 from nccl_spawn._protocol import messages as m
+from nccl_spawn._system.sweep import Leftover
 
-from story import BOOM, GLOO, NCCL, STEP, Story, busy, exits, hears, obeys, progress, says
+from story import (
+    BOOM,
+    NCCL,
+    Story,
+    exits,
+    finishes,
+    hears,
+    leaves,
+    obeys,
+    ready,
+    says,
+    waits,
+    works,
+)
 
-
-def freed_and_killed(story):
-    return list(story.told(1, m.Cut)), story.times(a.Kill(1))
-
-
-def aborts(story):
-    """An abort follows its announcement by a tick."""
-    announced, aborted = (list(story.told(1, kind)) for kind in (m.Announce, m.Abort))
-    assert aborted == pytest.approx([at + STEP for at in announced])
-    return announced
-
-
-CTRL_C = (0, e.Signalled(SIGINT))
-OWN_HANDLER = says(0, 1, m.Handlers(frozenset([SIGINT])))
-RAISED_IN_0 = says(0, 0, m.Raised())
-NEW_GROUP = "_new_process_group_helper"
-BLOCKED = says(0.1, 1, m.Progress({}, waiting=True))
-
-
-def test_a_deaf_rank_is_cut_off_and_then_killed():
-    assert freed_and_killed(Story([CTRL_C, BLOCKED])) == ([1], [4])
+CTRL_C, STOP = (0, e.Signalled(SIGINT)), (0, e.Signalled(SIGTERM))
+HEARD = hears(0, SIGTERM)
+HANDLER = says(0, 0, m.Handlers(frozenset([SIGTERM])))
+UPLOAD = Leftover(7, "upload")
+DONE = [*finishes(1, 0), *finishes(1, 1)]
 
 
-def test_a_deaf_rank_with_a_silent_watchdog_is_only_killed():
-    assert freed_and_killed(Story([CTRL_C])) == ([], [4])
+def about(seconds):
+    """A rank is asked for its stack before it is killed, and these never answer."""
+    return [pytest.approx(seconds + 0.25, abs=0.26)]
 
 
-def test_a_rank_that_has_taken_the_signal_gets_the_whole_grace():
-    assert freed_and_killed(Story([CTRL_C, says(0.5, 1, m.Taken(SIGINT, True))])) == ([27], [30])
+KILLS = {
+    "in native code": ([HEARD, works(0.1, 0, blocked=0)], 4),
+    "holds the GIL": ([HEARD], 4),
+    "cannot be heard": ([says(0, 0, m.Audible(False))], 4),
+    "has taken the signal": ([HEARD, says(3, 0, m.Taken(SIGTERM, True))], 30),
+    "has a handler": ([HANDLER, HEARD], 30),
+    "has a native handler": ([], 30),
+    "had a handler": (
+        [HANDLER, says(1, 0, m.Taken(SIGTERM, False)), says(1, 0, m.Handlers(frozenset()))],
+        30,
+    ),
+    "calls should_stop()": ([HEARD, says(0, 0, m.Cooperates())], 30),
+    "is in a save": ([HEARD, works(0.1, 0, blocked=0, saving=True)], 30),
+    "is in a wait": ([HEARD, waits(0.1, 0)], 30),
+    "has work on the GPU": ([HEARD, works(0.1, 0, blocked=0, busy=True)], 30),
+}
 
 
-def test_nccl_work_may_drain_for_a_third_of_the_grace():
-    story = Story([CTRL_C, hears(1, SIGINT), *busy(1, 5, 1, 150), says(10.2, 1, m.Aborted())])
-    assert aborts(story) == [10]
-    assert story.times(a.Kill(1)) == [pytest.approx(14, abs=0.2)]
+@pytest.mark.parametrize(("events", "at"), KILLS.values(), ids=KILLS)
+def test_only_a_rank_that_torch_would_have_lost_already_is_killed_early(events, at):
+    story = Story([*ready(0, 1), says(0, 1, m.Cooperates()), STOP, works(0.1, 1), *events])
+    assert story.killed(0) == about(at)
+    assert story.of_kind(a.Kill)[0] == a.Kill(0, with_group=at == 30)
 
 
-def test_a_rank_whose_work_has_just_drained_gets_time_to_take_the_signal():
-    drained = progress(3, 1, 5, waiting=True)
-    story = Story(
-        [CTRL_C, hears(1, SIGINT), *busy(1, 5, 1, 30), drained, says(3.5, 1, m.Raised())], 20
-    )
-    assert (aborts(story), story.told(1, m.Cut)) == ([], {})
+def test_ctrl_c_is_no_fatal_signal():
+    assert Story([*ready(0), CTRL_C, hears(0, SIGINT)], nprocs=1).killed(0) == about(30)
 
 
-def test_a_stranded_rank_is_aborted_although_it_has_its_own_handler():
-    left = progress(5, 0, 4, left=True)
-    assert aborts(Story([OWN_HANDLER, CTRL_C, RAISED_IN_0, left, *busy(1, 5, 1, 99)])) == [6]
-
-
-def test_ranks_interrupted_at_the_same_collective_may_save_together():
-    events = [CTRL_C, RAISED_IN_0, says(0, 1, m.Raised()), says(0, 1, m.Ready(1))]
-    events += [progress(1, 0, 4, interrupted={NCCL: 4})]
-    events += [progress(1, 1, 5, interrupted={NCCL: 4}, waiting=True, busy=True)]
-    assert aborts(Story(events)) == [29]
-
-
-def test_a_long_native_save_beside_a_dead_peer_is_not_an_nccl_wait():
-    saving = says(1, 1, m.Progress({NCCL: 5, GLOO: 5}, waiting=True))
-    story = Story([OWN_HANDLER, says(0, 1, m.Ready(1)), CTRL_C, exits(0, 0, -11), saving])
-    assert story.told(1, m.Cut)[2].groups == {GLOO}
-    assert aborts(story) == []
+def test_a_rank_that_is_freed_in_vain_is_killed_as_long_after_that():
+    events = [*ready(0, 1), STOP, HEARD, waits(0.1, 0), exits(5, 1, -9)]
+    assert Story(events).killed(0) == about(9)
 
 
 def test_repeats_of_ctrl_c_within_half_a_second_or_by_another_route_count_as_one():
     again = [(0.4, e.Signalled(SIGINT)), (0.8, e.Signalled(SIGINT, "relay"))]
-    assert Story([OWN_HANDLER, CTRL_C, *again, (2, e.Signalled(SIGINT))]).times(a.Kill(1)) == [2]
-
-
-def test_a_scheduler_that_signals_the_rank_just_after_us_spares_it_our_copy():
-    story = Story([OWN_HANDLER, CTRL_C, says(0.05, 1, m.Heard(SIGINT))], 1)
-    assert (story.times(a.Send(0, SIGINT)), story.times(a.Send(1, SIGINT))) == ([0], [])
-
-
-def test_a_rank_with_nccl_stays_until_its_peer_has_aborted():
-    holding = [RAISED_IN_0, progress(0, 0, 4, left=True)]
-    holding += [says(0.2, 0, m.Holding(nccl=True, store=False))]
-    story = Story([CTRL_C, *holding, *busy(1, 5, 1, 15), says(1.5, 1, m.Aborted())], 3)
-    assert story.times(a.Tell(0, m.Release())) == [1.5]
+    assert Story([CTRL_C, *again, (2, e.Signalled(SIGINT))]).killed(1) == [2]
 
 
 @pytest.mark.parametrize(
-    ("peer", "at"),
+    ("events", "ends", "swept_at"),
     [
-        ([says(0, 1, m.Raised()), says(9, 1, m.Teardown(True, final=True))], 9),
-        ([says(0, 1, m.Raised())], 27),
-        ([says(0, 1, m.Raised()), says(2, 1, m.Progress({}, waiting=True, call=NEW_GROUP))], 2),
-        ([BLOCKED], 1),
+        (DONE, 9, 9),
+        (DONE, 99, 31),
+        ([STOP, *obeys(5, 0, SIGTERM), *obeys(5, 1, SIGTERM)], 99, 30),
+        ([*DONE, (5, e.Signalled(SIGINT)), (6, e.Signalled(SIGINT))], 99, 6),
+        ([*DONE, (5, e.StopAsked(at_once=True))], 99, 5),
     ],
-    ids=["ends", "never ends", "makes a group", "is deaf"],
+    ids=["ends", "a success", "a stop", "a second Ctrl-C", "stop --kill"],
+)
+def test_what_outlives_the_ranks_has_the_rest_of_the_grace(events, ends, swept_at):
+    story = Story(events, rest={UPLOAD: ends})
+    assert story.swept_at == pytest.approx(swept_at, abs=0.16)
+    assert [each.processes for each in story.of_kind(a.Notice) if each.processes] == [(UPLOAD,)]
+
+
+def test_a_job_that_leaves_nothing_and_a_marked_test_do_not_wait():
+    assert Story(DONE).swept_at == 1
+    assert Story(DONE, rest={UPLOAD: 99}, waits_for_the_rest=False).swept_at == 1
+
+
+def test_a_rank_with_nccl_stays_until_its_peer_has_aborted():
+    holding = [leaves(0, 0, key=NCCL), says(0.2, 0, m.Holding(nccl=True, store=False))]
+    events = [*ready(0, 1), CTRL_C, *holding, waits(0.1, 1, key=NCCL), says(1.5, 1, m.Aborted())]
+    assert Story(events, 3).times(a.Tell(0, m.Release())) == [1.5]
+
+
+@pytest.mark.parametrize(
+    ("peer", "at"), [([says(9, 1, m.Teardown(True, final=True))], 9), ([], 27)]
 )
 def test_in_a_stop_the_stores_host_stays_while_a_peer_may_use_it(peer, at):
-    host = [RAISED_IN_0, says(0.1, 0, m.Teardown(True, final=True))]
-    story = Story([CTRL_C, *host, says(0.2, 0, m.Holding(nccl=False, store=True)), *peer])
-    assert story.times(a.Tell(0, m.Release())) == [pytest.approx(at, abs=0.06)]
+    host = [says(0.1, 0, m.Teardown(True, final=True)), says(0.2, 0, m.Holding(False, store=True))]
+    assert Story([CTRL_C, *host, *peer]).times(a.Tell(0, m.Release())) == [at]
 
 
 def test_the_grace_of_a_normal_end_counts_only_while_no_rank_works():
     inside, outside = m.Teardown(True), m.Teardown(False)
     events = [says(0, 0, inside), says(5, 1, inside), says(6, 1, outside), says(20, 1, inside)]
     story = Story(events, shutdown_timeout=2)
-    assert story.times(a.Kill(0)) == story.times(a.Kill(1)) == [22]
+    assert story.killed(0) == story.killed(1) == [22]
 
 
 def test_work_on_another_node_holds_that_grace_too():
     events = [says(0, 0, m.Teardown(True)), exits(0, 1), (9, e.NodeSaid(1, NodeView(closing=True)))]
-    assert Story(events, nodes=2, shutdown_timeout=2).times(a.Kill(0)) == [11]
+    assert Story(events, nodes=2, shutdown_timeout=2).killed(0) == [11]
 
 
 def test_a_rank_that_works_on_in_a_handler_is_told_to_raise_before_the_deadline():
-    handling = [says(0, 1, m.Unwinding(BOOM)), says(0, 1, m.Taken(SIGINT, True))]
-    assert Story([CTRL_C, *handling]).times(a.Tell(1, m.Insist())) == [27]
+    handling = [says(0, 1, m.Unwinding(BOOM)), says(0, 1, m.Taken(SIGINT, True)), *ready(1)]
+    assert Story([CTRL_C, *handling]).times(a.Tell(1, m.Late())) == [27]
     # After a peer's failure it is most likely the cause, and must stay that.
-    assert Story([exits(0, 0, 1), handling[0]]).times(a.Tell(1, m.Insist())) == []
+    assert Story([exits(0, 0, 1), handling[0], *ready(1)]).times(a.Tell(1, m.Late())) == []
 
 
 @pytest.mark.parametrize(
@@ -132,7 +136,7 @@ def test_a_rank_that_works_on_in_a_handler_is_told_to_raise_before_the_deadline(
     [(BOOM, 28, True), (BOOM, 2, False), (BOOM._replace(communication=True), 28, False)],
 )
 def test_only_a_handler_that_we_cut_short_is_noted(error, ends_at, noted):
-    handling = [says(0, 1, m.Unwinding(error)), says(0, 1, m.Taken(SIGINT, True))]
+    handling = [says(0, 1, m.Unwinding(error)), says(0, 1, m.Taken(SIGINT, True)), *ready(1)]
     story = Story([CTRL_C, *handling, *obeys(1, 0, SIGINT), *obeys(ends_at, 1, SIGINT)])
     expected = ("was interrupted while it handled ValueError: boom",) if noted else ()
     assert story.outcome.ranks[1].notes == expected
@@ -140,7 +144,7 @@ def test_only_a_handler_that_we_cut_short_is_noted(error, ends_at, noted):
 
 def test_frozen_time_counts_towards_neither_the_grace_nor_the_timeout():
     frozen = (2, e.Frozen(10))
-    assert freed_and_killed(Story([OWN_HANDLER, CTRL_C, frozen], 50)) == ([37], [40])
+    assert Story([CTRL_C, frozen], 50).killed(1) == [40]
     story = Story([frozen], timeout=5)
     assert story.times(a.Send(0, SIGTERM)) == [15.05]
 
@@ -150,7 +154,7 @@ def test_a_flood_of_requests_for_stacks_delays_no_stop():
     flood = [(t / 100, e.Signalled(SIGURG)) for t in range(1000)]
     story = Story([*silent, *flood, (1, e.Signalled(SIGTERM)), says(1.05, 1, m.Heard(SIGTERM))])
     assert story.times(a.Send(1, SIGTERM)) == [1]
-    assert 5 <= story.times(a.Kill(1))[0] <= 5.5
+    assert 5 <= story.killed(1)[0] <= 5.5
     assert story.times(a.Tell(1, m.Inspect())) == [0]  # it still owes the first answer
 
 

@@ -19,7 +19,7 @@ def listed(events=(), at=5, paces=(), **options):
 
 def test_with_no_group_it_is_starting_and_later_only_running():
     assert [listed(at=at).state for at in (29, 31)] == ["starting", "running"]
-    assert listed([says(1, 0, m.Pulse(spell=1))], at=31).state == "starting"
+    assert listed([says(1, 0, m.Pulse(wait_number=1))], at=31).state == "starting"
 
 
 def test_the_rate_fades_until_it_is_a_stall():
@@ -51,4 +51,4 @@ def test_watching_without_a_break_delays_no_kill():
     looks = [(tenth / 10, e.PictureAsked("glance")) for tenth in range(1, 80)]
     stop = [*READY, (1, e.StopAsked())]
     alone, watched = (Story([*stop, *more], 8, shutdown_timeout=3) for more in ([], looks))
-    assert watched.times(a.Kill(0))[0] <= alone.times(a.Kill(0))[0] + 0.05
+    assert watched.killed(0)[0] <= alone.killed(0)[0] + 0.05

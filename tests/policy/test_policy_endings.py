@@ -63,7 +63,7 @@ def test_a_stack_that_was_only_asked_for_is_not_the_place_of_death(end):
     stack = m.Stack((m.Frame("train.py", 3, "early"),))
     asked = [says(0, 0, m.Ready(1)), (1, e.Signalled(SIGURG)), says(1.1, 0, stack)]
     story = Story([*asked, *end, *obeys(6, 1, SIGTERM)])
-    assert story.of_kind(a.Show)[0].portraits[0].stack == stack
+    assert story.of_kind(a.Show)[0].views[0].stack == stack
     assert story.outcome.ranks[0].stack == ()
 
 

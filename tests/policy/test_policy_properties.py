@@ -7,48 +7,46 @@ from hypothesis import strategies as st
 
 from nccl_spawn._policy import actions as a
 from nccl_spawn._policy import events as e
-from nccl_spawn._policy.deadlines import AFTER_ABORT
-from nccl_spawn._policy.ending import OTHERS_WAIT, REAP_WAIT
-from nccl_spawn._policy.other_nodes import all_peers
+from nccl_spawn._policy.ending import OTHERS_WAIT
 from nccl_spawn._policy.outcome import Cause, Outcome
-from nccl_spawn._policy.pictures import NODES_WAIT
 from nccl_spawn._policy.state import Death, NodeView, Peer
+from nccl_spawn._policy.stop.kills import UNTAKEN
+from nccl_spawn._policy.stop.remaining import REAP_WAIT
+from nccl_spawn._policy.waits.pictures import NODES_WAIT
 from nccl_spawn._protocol import messages as m
+from nccl_spawn._protocol.sightings import Sighting
 
-from story import BOOM, GLOO, NCCL, STEP, Story
+from story import BOOM, GLOO, NCCL, STEP, Story, ready, waiting
 
 RANKS, NODES, FLAG = st.integers(0, 2), st.integers(1, 2), st.booleans()
 STOPS = st.sampled_from([SIGINT, SIGTERM])
-COUNTS = st.dictionaries(st.sampled_from([NCCL, GLOO, NCCL._replace(name="1")]), st.integers(0, 3))
-GROUPS = st.frozensets(st.sampled_from([NCCL, GLOO]))
+KEYS = st.sampled_from([NCCL, GLOO, NCCL._replace(name="1")])
+COUNTS = st.dictionaries(KEYS, st.integers(0, 3))
+COUNTED = st.builds(
+    lambda *fields: Sighting(*fields), RANKS, COUNTS
+)  # the rest keep their defaults
+NAMES = st.sampled_from(["barrier", "all_reduce"])
+SIGHTINGS = COUNTED | st.builds(waiting, RANKS, NAMES, st.integers(1, 3), KEYS)
+BLOCKED = st.sampled_from([None, 0, 3])
 PROGRESS = st.builds(
-    lambda *fields: m.Progress(*fields),  # so that the later fields keep their defaults
-    COUNTS,
-    FLAG,
-    st.none() | COUNTS,
-    FLAG,
-    FLAG,
-    st.just(""),
-    GROUPS,
-    GROUPS,
-    FLAG,
-    st.sampled_from(["", "barrier", "all_reduce"]),
-    FLAG,
-    FLAG,
+    lambda *fields: m.Progress(*fields), SIGHTINGS, st.just(""), BLOCKED, FLAG, FLAG, FLAG
 )
 MESSAGES = st.one_of(
     st.builds(m.Heard, st.sampled_from([SIGINT, SIGTERM, SIGUSR1, SIGURG])),
     st.builds(m.Handlers, st.frozensets(STOPS)),
     st.builds(m.Taken, STOPS, FLAG, st.just(0)),
     PROGRESS,
+    st.builds(m.Left, COUNTED, st.just(0)),
     st.builds(m.Teardown, FLAG, FLAG),
     st.builds(m.Holding, FLAG, FLAG),
     st.sampled_from([m.Ended(), m.Ended(BOOM), m.Ready(1), m.Stack(())]),
     st.sampled_from([m.Raised(), m.Cooperates(), m.Aborted()]),
     st.sampled_from([m.Joined(), m.Pulse(), m.Pulse(2, 1, 2), m.Seen()]),
 )
-PEERS = st.lists(st.builds(Peer, FLAG, PROGRESS), max_size=2).map(tuple)
-ELSEWHERE = m.Why("deaf", 9)
+PEERS = st.lists(
+    st.builds(lambda *fields: Peer(*fields), st.integers(3, 8), SIGHTINGS), max_size=2
+).map(tuple)
+ELSEWHERE = m.Why("stranded", 9)
 VIEWS = st.builds(
     lambda *fields: NodeView(*fields),
     st.none() | STOPS,
@@ -89,7 +87,7 @@ EXACT = 1e-9
 def test_any_job_ends_in_time_and_is_forced_no_earlier_than_allowed(
     local, remote, grace, abort_after, timeout
 ):
-    events = [*local, *(remote or ()), (LAST_SIGNAL, e.Signalled(SIGTERM))]
+    events = [*ready(0, 1), *local, *(remote or ()), (LAST_SIGNAL, e.Signalled(SIGTERM))]
     limits = {"shutdown_timeout": grace, "abort_after": abort_after, "timeout": timeout}
     story = Story(events, 50, 3, 1 if remote is None else 3, **limits)
     [stop] = [each.stop for each in story.of_kind(a.Begin)] or [None]
@@ -106,25 +104,16 @@ def test_any_job_ends_in_time_and_is_forced_no_earlier_than_allowed(
 
     for (now, action), state in zip(story.actions, story.states, strict=True):
         if isinstance(action, a.Kill) and not state.impatient:
-            check_kill(now, state, state.ranks[action.rank], grace, abort_after)
+            check_kill(now, state, state.ranks[action.rank], grace)
         elif isinstance(action, a.Tell) and isinstance(action.message, m.Cut):
-            check_force(now, state, state.ranks[action.rank], grace, abort_after)
-            check_cut(state, action.message)
-        elif isinstance(action, a.SetMark) and action.mark.begun < action.mark.announced:
-            if (why := state.round.why) not in (m.Why("lost"), ELSEWHERE):
-                check_force(now, state, state.ranks[why.rank], grace, abort_after)
+            check_cut(now, state, state.ranks[action.rank], action.message, grace, abort_after)
         elif isinstance(action, a.Tell) and isinstance(action.message, m.Abort):
             assert state.round.at <= now and state.round.stage == "begun"
     for rank in range(3):
-        assert len(story.times(a.Kill(rank))) <= 1
+        assert len(story.killed(rank)) <= 1
         assert len(story.times(a.Send(rank, SIGINT)) + story.times(a.Send(rank, SIGTERM))) <= 1
     assert len(story.of_kind(a.SetLastStep)) <= 1
     assert story.state.round.number <= 2 + 6  # the other nodes', and a rank's in a stop and before
-
-
-def is_listening(state, rank):
-    handles = state.stop.signum in rank.handlers | rank.handled
-    return rank.taken or rank.cooperates or rank.ended or handles
 
 
 def since_when(state):
@@ -136,26 +125,17 @@ def since_when(state):
     return state.closing_since or 0
 
 
-def check_kill(now, state, rank, grace, abort_after):
+def check_kill(now, state, rank, grace):
     since = since_when(state)
     if now < since + grace - EXACT:
-        assert not is_listening(state, rank)
-        assert now >= since + abort_after + AFTER_ABORT - EXACT
-    if state.stop and grace > abort_after + STEP and state.worked_at is None:
-        assert rank.spent_at is not None  # it had its chance to run its `finally`
+        assert now >= since + UNTAKEN - EXACT and state.stop.signum != SIGINT
+        assert state.stop.signum not in rank.handlers | rank.handled
+        assert not (rank.taken or rank.cooperates or rank.ended)
+        assert not (rank.progress.saving or rank.progress.busy)
 
 
-def check_force(now, state, rank, grace, abort_after):
-    since = since_when(state)
-    if now < since + grace - min(AFTER_ABORT, grace / 3) - EXACT:
-        assert now >= min(since, rank.stranded_since or since) + abort_after - EXACT
-        # Before the grace runs out, one that is cleaning up is forced only to free it.
-        if not state.stop or is_listening(state, rank):
-            assert rank.progress.busy or rank.stranded_since is not None
-
-
-def check_cut(state, cut):
-    live = [progress for alive, progress, _ in all_peers(state) if alive]
-    if any(each.threads for each in live):
-        assert not cut.strays
-        assert all(cut.groups.isdisjoint(each.used) for each in live)
+def check_cut(now, state, rank, cut, grace, abort_after):
+    assert now >= rank.waiting_since + abort_after - EXACT
+    if now < since_when(state) + 0.9 * grace - EXACT:
+        assert cut.why.reason in ("stranded", "deadlocked")
+        assert cut.groups <= rank.progress.sighting.awaited_groups

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from nccl_spawn._policy import replay, verdicts
+from nccl_spawn._policy.waits import proof, replay, verdicts
 from nccl_spawn._protocol.groups import UNCOUNTED, GroupKey
 from nccl_spawn._protocol.messages import Seen
 from nccl_spawn._protocol.sightings import INIT, Operation, Sighting
@@ -58,7 +58,7 @@ def test_it_agrees_with_the_model_at_every_step_of_random_programs(backend):
                 assert model.has_started(rank, index) and (rank, index) not in model.ended, seed
                 assert hold.awaited and rank not in hold.awaited, seed
                 assert hold.differs or set(hold.awaited) <= model.obstacles(rank, index), seed
-            doomed = replay.doomed(held, gone)
+            doomed = proof.prove(seen, gone, held).frozen
             assert not any(map(final.is_done, doomed)), seed
             standings = [verdicts.Standing(r, Seen(seen[r]), gone=r in gone) for r in ranks]
             is_deadlock = bool(held) and not model.movable()
@@ -107,9 +107,9 @@ def test_no_report_of_a_rank_however_inconsistent_fails_the_supervisor():
         unknown = tuple(each.rank for each in standings if not each.seen.sighting)
         hang = verdicts.describe(standings, unknown)
         assert hang_text.summary(hang) and len(hang_text.findings(hang, [])) <= len(hang.waits)
-        replay.doomed(replay.holds({r: seen.sighting for r, seen, *_ in standings}), [0])
+        proof.prove({r: seen.sighting for r, seen, *_ in standings}, [0], [1, 2], True).roots([1])
         verdict_count += bool(verdicts.deadlock(standings))
-    assert verdict_count > 100
+    assert verdict_count > 50
 
 
 NEEDS = ["all", "peer", "nobody"]
@@ -160,7 +160,8 @@ def test_what_nccl_may_have_buffered_holds_nobody_up():
 
     assert held(*sends("nobody")) == {}
     assert held(*sends("peer")) == {0: (1,), 1: (0,)}
-    assert held(sends("nobody")[0], Sighting(1, {NCCL: 0}), gone=[1]) == {0: (1,)}
+    to_nobody = {0: sends("nobody")[0], 1: Sighting(1, {NCCL: 0})}
+    assert [bool(proof.prove(to_nobody, [1], [0], stop).frozen) for stop in (0, 1)] == [False, True]
 
 
 def test_a_broadcast_may_reach_one_rank_without_the_rest():

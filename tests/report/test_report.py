@@ -2,7 +2,7 @@
 
 import json
 import re
-from signal import SIGINT
+from signal import SIGTERM
 
 import pytest
 
@@ -18,18 +18,18 @@ def keys(value):
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_a_stop_is_reported_step_by_step_and_as_documented(launch, entry):
     job = launch(entry, "plain.blocked", env={"SECRET": "hunter2"}).wait_for("ready")
-    job.signal(SIGINT)
+    job.signal(SIGTERM)
     job.end()
     report = job.report
-    assert (report["format_version"], report["exit_status"]) == (1, 130)
+    assert (report["format_version"], report["exit_status"]) == (1, 143)
     assert report["cause"] == {
         "kind": "signal",
         "rank": None,
-        "signal": "SIGINT",
-        "text": "stopped by SIGINT",
+        "signal": "SIGTERM",
+        "text": "stopped by SIGTERM",
     }
-    times = list(report["times"].values())
-    assert len(times) == 8
+    times = [at for name, at in report["times"].items() if name != "aborted"]
+    assert len(times) == 7
     assert times == sorted(times)
     assert [rank["pid"] for rank in report["ranks"]] == [job.rank_pid(0), job.rank_pid(1)]
     assert "hunter2" not in json.dumps(report)

@@ -43,7 +43,7 @@ WORKLOADS = {
     },
     "gloo": {
         **dict.fromkeys(["ddp.trains_with_children", "ddp.deadlocks", "ddp.steps"], "never"),
-        **dict.fromkeys(["ddp.raises", "ddp.segfaults"], "fails"),
+        **dict.fromkeys(["ddp.raises_with_children", "ddp.segfaults"], "fails"),
         "ddp.waits": "succeeds",
     },
     "nccl": {

@@ -5,7 +5,7 @@ from signal import SIGINT, SIGTERM
 
 import pytest
 
-from harness import ENTRIES, STOPPING
+from harness import ENTRIES, SHORT_GRACE, STOPPING
 from harness.faults import FAULTS, kill_group, kill_launcher, kill_pythons
 from harness.marks import TORCH, needs_backend
 
@@ -49,8 +49,9 @@ def check_segfault(job, entry):
 
 
 def check_named(job, entry):
-    assert "warning" in job.err
-    assert job.err.count("sleep 100") == 2
+    waited, _, warning = job.err.partition("warning")
+    assert "the ranks have ended; waiting up to 8 s for pid " in waited
+    assert waited.count("sleep 100") == warning.count("sleep 100") == 2
 
 
 CHECKS = {
@@ -62,6 +63,7 @@ CHECKS = {
     "ddp.saves_behind_stuck_collective": check_killed,
     "ddp.saves_on_sigterm": check_saved,
     "ddp.raises": check_raised,
+    "ddp.raises_with_children": check_raised,
     "ddp.unmatched_and_raises": check_raised,
     "ddp.segfaults": check_segfault,
     "plain.leaves_a_daemon": check_named,
@@ -146,9 +148,22 @@ def test_a_rank_waiting_in_init_is_freed(launch):
 @pytest.mark.parametrize("workload", ["ddp.stuck", "ddp.stuck_in_three"])
 def test_torchs_newer_nccl_backends_are_freed_too(launch, sim, name, workload):
     needs_backend(name)
-    job = launch("cli", workload, env={"JOB_BACKEND": name, **sim}).wait_for("ready")
+    env = {"JOB_BACKEND": name, **sim, **(SHORT_GRACE if name == "nccl-lazy" else {})}
+    job = launch("cli", workload, env=env).wait_for("ready")
     time.sleep(0.5)  # the moment is the input here: once rank 1 is inside its read
     job.signal_group(SIGINT)
     assert job.end(STOPPING) == 130
     assert job.ranks("finally") == [0, 1], job
     check_freed_by_abort(job, "cli")
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("how", ["launch", "free"])
+@pytest.mark.parametrize("syncs", ["0", "1"])
+def test_a_rank_in_a_kernel_launch_or_in_the_allocator_is_freed_on_proof(launch, sim, how, syncs):
+    env = {"JOB_BACKEND": "nccl", "JOB_HOW": how, **sim}
+    env |= {"NCCL_SIM_QUEUE_DEPTH": "16", "NCCL_SIM_FREE_SYNCS": syncs}
+    job = launch("cli", "ddp.blocks_behind_a_dead_peer", flags=["--shutdown-timeout=200"], env=env)
+    assert job.wait_for("ready", 1).end(STOPPING) == 137
+    assert "since it waits for a peer that will never come" in job.err
+    assert (job.ranks("finally"), job.events("went on")) == ([0], []), job

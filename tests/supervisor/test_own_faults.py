@@ -29,7 +29,7 @@ def test_a_caller_with_no_descriptor_left_still_ends_its_job(python, limit):
         def work(rank):
             events.emit("child", child=subprocess.Popen(["sleep", "100"]).pid)
             events.gate()
-        context = nccl_spawn.start(work, join=False, start_method="fork")
+        context = nccl_spawn.start(work, join=False, start_method="fork", shutdown_timeout=2)
         events.wait_for("child")
         limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
         resource.setrlimit(resource.RLIMIT_NOFILE, ({limit}, limits[1]))
@@ -93,7 +93,7 @@ def start_with_python(python, executable):
     return python(f"""
         import nccl_spawn, plain, sys
         sys.executable = {str(executable)!r}
-        nccl_spawn.start(plain.has_children, start_method="fork")
+        nccl_spawn.start(plain.has_children, start_method="fork", shutdown_timeout=8)
     """).wait_for("ready", 1)
 
 

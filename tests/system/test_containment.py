@@ -7,10 +7,10 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 
-from harness import CLI, ENTRIES, SANDBOXED, STOPPING, command
+from harness import CLI, ENTRIES, SANDBOXED, SHORT_GRACE, STOPPING, command
 
 pytestmark = pytest.mark.cold
-SHELL = [*CLI, "--no-python", "bash", "-c"]
+SHELL = [*CLI, "--shutdown-timeout=0.5", "--no-python", "bash", "-c"]
 
 
 @pytest.mark.parametrize(
@@ -47,12 +47,13 @@ CHAIN = """
 
 
 def test_a_chain_of_processes_that_fork_and_exit_is_caught(cli):
-    assert cli(CHAIN + "    leave_a_chain()").end(STOPPING) == 0
+    assert cli(CHAIN + "    leave_a_chain()", "--shutdown-timeout=3").end(STOPPING) == 0
 
 
 def test_also_if_each_link_is_gone_before_a_slow_sweep_gets_to_it(python):
     caller = """
     import nccl_spawn, posix
+    from nccl_spawn._system import guardian
     listdir, delays = os.listdir, [0.2] * 12
     def slow(folder):
         names = listdir(folder)
@@ -60,8 +61,9 @@ def test_also_if_each_link_is_gone_before_a_slow_sweep_gets_to_it(python):
             time.sleep(delays.pop())
         return names
     if __name__ == "__main__":
-        posix.listdir = slow
-        nccl_spawn.start(leave_a_chain, nprocs=2)
+        sweep = guardian.sweep
+        guardian.sweep = lambda *args: (setattr(posix, "listdir", slow), sweep(*args))[1]
+        nccl_spawn.start(leave_a_chain, nprocs=2, shutdown_timeout=3)
         assert len(delays) < 12, "the sweep was not slowed"
     """
     assert python(CHAIN + caller).end(STOPPING) == 0
@@ -106,7 +108,7 @@ def test_a_job_beside_it_in_the_same_session_is_not_touched(spawn, write, entry,
         assert second.wait() == 0 and sleeper.poll() is None
         sleeper.kill()
     """)
-    job = spawn([sys.executable, script]).wait_for("both", 1)
+    job = spawn([sys.executable, script], env=SHORT_GRACE).wait_for("both", 1)
     job.signal(signum, job.events("both")[0]["first"])
     job.until(lambda: not job.matching("has_children"), "the first job's end")
     job.until(lambda: len(job.matching("guardian-of-job")) == 2, "its guardian's end")
@@ -115,7 +117,8 @@ def test_a_job_beside_it_in_the_same_session_is_not_touched(spawn, write, entry,
 
 
 def test_an_inner_job_is_gone_when_the_outer_launcher_exits(spawn):
-    job = spawn([*CLI, "--no-python", *command("cli", "plain.blocked")]).wait_for("ready")
+    inner_job = command("cli", "plain.blocked")
+    job = spawn([*CLI, "--no-python", *inner_job], env=SHORT_GRACE).wait_for("ready")
     [inner] = [p for p in job.matching("nccl_spawn supervisor") if p.pid != job.pid]
     inner.kill()
     job.until(lambda: job.status is not None, "the outer launcher's exit")
@@ -140,10 +143,12 @@ def test_it_works_without_pidfds_or_memfds(launch, write, entry, signum):
 
 @pytest.mark.skipif(SANDBOXED, reason="under gVisor every job does")
 def test_it_falls_back_to_another_limit_for_its_marker(spawn):
-    job = spawn(["prlimit", "--locks=100", *command("cli", "plain.leaves_a_daemon")])
+    job = spawn(
+        ["prlimit", "--locks=100", *command("cli", "plain.leaves_a_daemon")], env=SHORT_GRACE
+    )
     job.release()
     assert job.end(STOPPING) == 0
-    assert job.err.count("sleep 100") == 2
+    assert job.err.partition("warning")[2].count("sleep 100") == 2
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
@@ -192,7 +197,7 @@ def test_a_process_that_outlives_sigkill_is_a_leak_error(python):
             data[0] &= ~(1 << 5)  # CAP_KILL
             assert libc.capset(header, data) == 0
             try:
-                nccl_spawn.start(work)
+                nccl_spawn.start(work, shutdown_timeout=3)
             except nccl_spawn.LeakError as error:
                 events.emit("leak", text=str(error))
     """).wait_for("leak", 1)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
-from ..._rank import communicators
+from ..._rank.groups import communicators
 from ..._system.process import Process
 
 

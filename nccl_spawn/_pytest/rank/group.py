@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from ..._rank import communicators
+from ..._rank.groups import communicators
 from ..._system.pristine import time
 
 _PEERS_WAIT = 0.02

@@ -1,13 +1,13 @@
 """Notes the groups whose count of collectives batch_isend_irecv has raised, in torch 2.4 and 2.5.
 
-Healthy stages of a pipeline differ in that count, and would look stranded.
+Healthy stages of a pipeline differ in that count, and would seem to wait for each other.
 """
 
 from functools import wraps
 from typing import Any
 
 from ..._protocol.groups import of_backend
-from .. import communicators
+from ..groups import communicators
 
 
 def install(c10d: Any) -> None:

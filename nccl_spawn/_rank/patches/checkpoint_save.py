@@ -5,7 +5,8 @@ from functools import wraps
 from typing import Any
 
 from ..._system.pristine import thread
-from .. import communicators, current
+from .. import current
+from ..groups import communicators
 
 MODULE = "torch.distributed.checkpoint.state_dict_saver"
 PROCESS_MODULE = "torch.distributed.checkpoint._async_process_executor"  # from torch 2.7

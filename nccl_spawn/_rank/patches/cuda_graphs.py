@@ -1,9 +1,12 @@
-"""Notes when a CUDA graph is being captured or replayed, and which graphs hold a collective."""
+"""Notes when a CUDA graph is being captured or replayed, and which collectives it holds."""
 
 from functools import wraps
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from .. import communicators, gpu_work, ledger
+from ..groups import communicators, gpu_work
+from ..waits import ledger
+from ..waits.ledger import Book
 
 MODULE = "torch.cuda.graphs"
 
@@ -13,11 +16,12 @@ def install(module: Any) -> None:
     begin, end, replay = kind.capture_begin, kind.capture_end, kind.replay
     if hasattr(begin, "__wrapped__"):
         return
-    before: dict[int, list[int]] = {}
+    before: dict[int, tuple[list[int], dict[Book, int]]] = {}
+    held: WeakKeyDictionary[Any, dict[Book, int]] = WeakKeyDictionary()
 
     @wraps(begin)
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        before[id(graph)] = _counts()
+        before[id(graph)] = _counts(), {b: b.count() for b in ledger.books() if b.is_nccl}
         try:
             gpu_work.before_capture(graph)
             return begin(graph, *args, **kwargs)
@@ -30,11 +34,18 @@ def install(module: Any) -> None:
         try:
             return end(graph, *args, **kwargs)
         finally:
-            gpu_work.after_capture(graph, before.pop(id(graph), None) != _counts())
+            counts, books = before.pop(id(graph), (None, {}))
+            held[graph] = {b: b.count() - count for b, count in books.items() if b.count() > count}
+            for book, collectives in held[graph].items():  # torch counts them now, and not later
+                book.surplus += collectives
+                book.is_in_graphs = True
+            gpu_work.after_capture(graph, counts != _counts())
 
     @wraps(replay)
     def count_and_replay(graph: Any) -> Any:
         ledger.replays += 1
+        for book, collectives in held.get(graph, {}).items():
+            book.surplus -= collectives
         return replay(graph)
 
     kind.capture_begin, kind.capture_end, kind.replay = capture_begin, capture_end, count_and_replay

@@ -12,8 +12,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from ..._system.pristine import select, time
-from .. import current, sockets
+from ..._system import dead_pipes
+from ..._system.pristine import time
+from .. import current
 
 _GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET)
 _STOP_WAIT = 1.0
@@ -44,7 +45,7 @@ def _guard(file: io.FileIO) -> None:
             seconds, wait = wait, 0
             if not _is_stopping(seconds):  # as after `| head`
                 raise
-        _discard(file.fileno())
+        dead_pipes.silence(file.fileno())
         return io.FileIO.write(file, data)
 
     vars(file)["write"] = write
@@ -59,32 +60,3 @@ def _is_stopping(within: float) -> bool:
             break
         time.sleep(0.01)
     return False
-
-
-def discard_dead() -> None:
-    """For the writes that do not pass through `sys`: native code's, new children's, and those
-    of a stream that the script has opened again.
-    """
-    poll = select.poll()
-    for fd in (1, 2):
-        poll.register(fd, 0)
-    for fd, events in poll.poll(0):
-        if events & (select.POLLERR | select.POLLHUP):
-            with suppress(OSError):
-                for each in _copies(fd):
-                    _discard(each)
-
-
-def _copies(fd: int) -> list[int]:
-    """With the descriptor itself, but not standard input, which may be the same terminal."""
-    dead, found = os.fstat(fd), [fd]
-    for each in sockets.descriptors() - {0, 1, 2}:
-        with suppress(OSError):
-            found += [each] * os.path.samestat(dead, os.fstat(each))
-    return found
-
-
-def _discard(fd: int) -> None:
-    null = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, fd, inheritable=os.get_inheritable(fd))
-    os.close(null)

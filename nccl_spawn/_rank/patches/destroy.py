@@ -7,7 +7,7 @@ import sys
 from types import FunctionType
 from typing import Any
 
-from .. import teardown
+from ..groups import teardown
 
 _HOOK = "_nccl_spawn_destroy"
 

@@ -16,7 +16,7 @@ def install(rank: CurrentRank) -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, frames: Any) -> None:
-        if id(error) != rank.reported:
+        if error is not rank.reported:
             previous(kind, error, frames)
 
     if previous is sys.__excepthook__:  # libraries add their hooks only over the default
@@ -36,11 +36,11 @@ def call(rank: CurrentRank, error: BaseException) -> None:
                 _mute_stderr(undo)
             original(*args, **kwargs)
 
-    rank.reported, traceback.print_exception = id(error), print_exception
+    rank.reported, traceback.print_exception = error, print_exception
     try:
         sys.excepthook(type(error), error, error.__traceback__)
     finally:
-        traceback.print_exception = original
+        rank.reported, traceback.print_exception = None, original
 
 
 def _mute_stderr(undo: ExitStack) -> None:

@@ -9,10 +9,9 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from ..._system.pristine import time
-from ..._system.signals import STOPS
-from .. import group_use
 from ..current import CurrentRank
-from . import wake_up
+from ..stop import saves
+from . import signal_handlers, wake_up
 
 _FLUSH = 2.0
 
@@ -27,18 +26,25 @@ def finish_users_work(rank: CurrentRank, failed: bool) -> None:
         steps.insert(0 if early else 2, util._exit_function)
         if rank.would_be_dead:
             _limit_queue_flushes(util)
-    pending, rank.exiting = rank.pending, True
+        if rank.would_be_dead and not rank.spec.signals_groups:
+            util.Finalize(None, _forget_children, exitpriority=0)  # just before they are joined
+    pending = rank.pending
     for step in steps:
-        group_use.await_checkpoints(rank, failed)
+        saves.wait(rank, failed)
         with suppress(KeyboardInterrupt, SystemExit):
             try:
                 pending.shielded, pending.joins_threads = False, step is join
                 step()
             finally:
                 pending.shielded, pending.joins_threads = True, False
-    rank.exiting = False
     # A join that was cut short would start again at the real exit.
     threading._shutdown = lambda: None  # type: ignore[attr-defined]
+
+
+def _forget_children() -> None:
+    """They have had no signal. Those of torch's spawn get one when their parent has died."""
+    children = sys.modules["multiprocessing.process"]._children
+    children -= {each for each in children if not each.daemon}
 
 
 def _limit_queue_flushes(util: Any) -> None:
@@ -58,7 +64,7 @@ def _limit_queue_flushes(util: Any) -> None:
 
 def leave(rank: CurrentRank, code: int, at_once: bool) -> NoReturn:
     """`code` is negative for a signal. `at_once` skips the rest of the process's exit."""
-    for signum in STOPS:
+    for signum in signal_handlers.stops:
         signal.signal(signum, signal.SIG_DFL if signum == -code else signal.SIG_IGN)
     wake_up.uninstall()
     if code < 0:

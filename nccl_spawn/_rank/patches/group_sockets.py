@@ -4,7 +4,9 @@ from functools import wraps
 from typing import Any
 
 from ..._protocol.messages import Joined
-from .. import communicators, current, sockets
+from ..._system import descriptors
+from .. import current
+from ..groups import communicators, sockets
 
 
 def install(c10d: Any) -> None:
@@ -20,10 +22,10 @@ def install(c10d: Any) -> None:
         if is_first and not rank.stopping:
             rank.pending.on_recovery()
             rank.marks.on_recovery()
-        before = sockets.descriptors()
+        before = descriptors.listed()
         made = make(*args, **kwargs)
         if name := c10d._world.pg_names.get(made[0]):
-            sockets.note_group(str(name), sockets.descriptors() - before)
+            sockets.note_group(str(name), descriptors.listed() - before)
         if is_first:
             rank.send(Joined())
         return made

@@ -14,6 +14,7 @@ from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
+from ..._system import helper_group
 from ..._system.descriptors import move_up
 from ..._system.signals import DUMP, END_LOADER, LOADER_DUMP, PASSED, STOPS
 from .. import current
@@ -82,6 +83,5 @@ def _shield() -> None:
     sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(512)
     if sigaction(signal.SIGTERM, None, action) == 0 and sigaction(END_LOADER, action, None) == 0:
         for signum in (*STOPS, *PASSED):
-            # Not SIG_IGN, which programs started by the dataset would inherit.
-            signal.signal(signum, lambda signum, frame: None)
+            signal.signal(signum, helper_group.ignore)
             signal.siginterrupt(signum, False)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .. import communicators, current
+from .. import current
+from ..groups import communicators
 from ..import_hook import AfterImport
 from . import (
     batched_sends,
@@ -12,6 +13,7 @@ from . import (
     debugger,
     destroy,
     group_sockets,
+    helpers,
     loader_workers,
     operations,
     store,
@@ -29,6 +31,9 @@ _PATCHES: dict[str, list[Callable[[Any], None]]] = {
     checkpoint_save.PROCESS_MODULE: [checkpoint_save.install_for_process],
     cuda_graphs.MODULE: [cuda_graphs.install],
     loader_workers.MODULE: [loader_workers.install],
+    "multiprocessing.process": [helpers.install_for_start],
+    "multiprocessing.spawn": [helpers.install_for_spawn],
+    "multiprocessing.util": [helpers.install_for_servers],
     "pdb": [debugger.install],
 }
 

@@ -8,12 +8,11 @@ Ctrl-C would no longer replace the error of a peer that it has ended.
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
-from types import CodeType, FrameType
 from typing import Any
 
 from ..._protocol.sightings import BARRIER, RECV, SEND
-from .. import ledger
-from ..ledger import Method
+from ..waits import calls, ledger
+from ..waits.ledger import Method
 
 # By the name that we show: each method, and which argument has the size that all ranks must give.
 _COLLECTIVES: dict[str, dict[str, int | None]] = {
@@ -41,8 +40,6 @@ _COLLECTIVES: dict[str, dict[str, int | None]] = {
     BARRIER: {"barrier": None},
 }
 
-_codes: set[CodeType] = set()
-
 
 def install(c10d: Any) -> None:
     makers: dict[str, Callable[[Method], Method]] = {
@@ -55,28 +52,11 @@ def install(c10d: Any) -> None:
     }
     for name, methods in _COLLECTIVES.items():
         makers |= {method: partial(ledger.noting, name, at) for method, at in methods.items()}
-    if not _codes:
+    if not calls.codes:
+        calls.files.add(__file__)
         _wrap(c10d.ProcessGroup, makers)
         _wrap(c10d.Work, {"wait": ledger.noting_waits})
         _hide_from_dynamo()
-
-
-def outside(top: FrameType) -> FrameType:
-    """The frame that would be on top without us."""
-    return (top.f_back or top) if top.f_code in _codes else top
-
-
-def calls_in(top: FrameType) -> list[ledger.Call]:
-    """Those that have not returned. NCCL's first use of a route blocks until the peer uses it."""
-    given = top.f_locals if top.f_code in _codes else {}
-    entries = given.get("batch") or [given.get("entry")]
-    return [ledger.Call(*entry) for entry in entries if entry]
-
-
-def work_awaited_in(top: FrameType) -> Any:
-    """Unless the wait has a timeout, after which the script goes on."""
-    given = top.f_locals if top.f_code in _codes and top.f_code.co_name == "wait" else {}
-    return None if given.get("args") or given.get("kwargs") else given.get("work")
 
 
 class _Inherited:
@@ -91,7 +71,7 @@ class _Inherited:
     def __get__(self, instance: object, owner: type) -> Any:
         later: Any = super(self._subclass, owner if instance is None else instance)
         found = getattr(later, self._name)
-        is_ours = getattr(found, "__code__", None) in _codes
+        is_ours = getattr(found, "__code__", None) in calls.codes
         return found.__wrapped__.__get__(instance, owner) if is_ours else found
 
 
@@ -109,7 +89,7 @@ def _wrap(kind: Any, makers: dict[str, Callable[[Method], Method]]) -> None:
         wrapper._torchdynamo_disable = True  # it ends a graph, as the native method does
         # By its caller's name pybind11 tells a call through super() from one that it must pass on.
         wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-        _codes.add(wrapper.__code__)
+        calls.codes.add(wrapper.__code__)
         setattr(kind, name, wrapper)
     for subclass in kind.__subclasses__():
         spare(subclass)
@@ -125,7 +105,7 @@ def _hide_from_dynamo() -> None:
     """After a graph break it would compile our frames, as it does any that it does not know."""
     frames = sys.modules["torch"]._C._dynamo.eval_frame
     called = (each.__code__ for each in vars(ledger).values() if hasattr(each, "__code__"))
-    for code in (*_codes, *called):
+    for code in (*calls.codes, *called):
         if hasattr(frames, "set_code_exec_strategy"):
             skip = frames._FrameAction.SKIP
             frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))

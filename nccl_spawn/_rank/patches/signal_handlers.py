@@ -6,17 +6,19 @@ The script never sees ours. It is shown the default, and when it sets the defaul
 import _signal  # type: ignore[import-not-found]
 import signal
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from ..._protocol.messages import Handlers
+from ..._system import dead_pipes
 from ..._system.signals import DUMP, NUDGE, SHOW, STOPS
 from .. import current
 from ..current import CurrentRank
-from . import dead_streams
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _replaced: dict[int, Any] = {}
+stops: set[int] = set(STOPS)  # and those that --signals-to-handle adds
 
 
 class _UsersHandler:
@@ -27,7 +29,7 @@ class _UsersHandler:
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
         if rank := current.rank:
-            dead_streams.discard_dead()
+            dead_pipes.discard()
             rank.marks.catch_up()
             rank.pending.on_handled(signum)
         self.handler(signum, frame)
@@ -36,23 +38,26 @@ class _UsersHandler:
 def install(rank: CurrentRank) -> None:
     # signal.signal looks these up on each call, so this also covers `from signal import signal`.
     _signal.signal, _signal.getsignal = _set_and_report, _get_shown
+    stops.update(rank.spec.extra_stops)
+    _OURS.update(dict.fromkeys(stops, _on_stop_signal))
+    rank.nudge = partial(_nudge, rank)
     _stand_in(NUDGE, _get_handler(NUDGE))
-    for signum in (*STOPS, SHOW):
+    for signum in (*stops, SHOW):
         handler = _get_shown(signum)
         if handler in (signal.SIG_DFL, _default(signum)):
             _stand_in(signum, handler)
-        elif callable(handler) and signum in STOPS:
+        elif callable(handler) and signum in stops:
             _set_handler(signum, _UsersHandler(handler))
     _report_handlers(rank)
 
 
 def uninstall() -> None:
     """In a forked child, whose signals are not the rank's."""
-    # NUDGE goes last: the supervisor knows by it that the others are no longer ours.
-    for signum, handler in sorted(_replaced.items(), key=lambda pair: pair[0] == NUDGE):
+    for signum, handler in _replaced.items():
         if _get_handler(signum) is _OURS[signum]:
             _set_handler(signum, handler)
     _replaced.clear()
+    stops.intersection_update(STOPS)
 
 
 def _default(signum: int) -> Any:
@@ -82,21 +87,26 @@ def _set_and_report(signum: int, handler: Any) -> Any:
     is_default = handler == _default(signum)
     if rank and signum == DUMP and is_default and previous == handler:
         return previous  # Lightning, for one, saves every handler and sets it again
-    if rank and signum in _OURS and is_default and not (rank.ended and signum in STOPS):
+    if (
+        rank
+        and signum in (*stops, NUDGE, SHOW)
+        and is_default
+        and not (rank.ended and signum in stops)
+    ):
         _stand_in(signum, handler)
-        if signum in STOPS:
+        if signum in stops:
             rank.pending.on_default_restored()
-    elif rank and signum in STOPS and callable(handler):
+    elif rank and signum in stops and callable(handler):
         _set_handler(signum, _UsersHandler(handler))
     else:
         _set_handler(signum, handler)
-    if rank and signum in STOPS:
+    if rank and signum in stops:
         _report_handlers(rank)
     return previous
 
 
 def _report_handlers(rank: CurrentRank) -> None:
-    own = (each for each in STOPS if _get_handler(each) not in (_on_stop_signal, signal.SIG_DFL))
+    own = (each for each in stops if _get_handler(each) not in (_on_stop_signal, signal.SIG_DFL))
     rank.send(Handlers(frozenset(map(int, own))))
 
 
@@ -109,7 +119,7 @@ def _on_stop_signal(signum: int, frame: FrameType | None) -> None:
         signal.raise_signal(signum)
         return
     rank.pending.on_signal(signum, rank.cooperates)
-    dead_streams.discard_dead()
+    dead_pipes.discard()
     rank.marks.catch_up()
     rank.pending.deliver(frame)
 
@@ -126,13 +136,12 @@ def _do_nothing(signum: int, frame: FrameType | None) -> None:
 
 
 _OURS: dict[int, Callable[[int, FrameType | None], None]] = {
-    **dict.fromkeys(STOPS, _on_stop_signal),
     NUDGE: _on_nudge,
     SHOW: _do_nothing,
 }
 
 
-def nudge(rank: CurrentRank) -> None:
+def _nudge(rank: CurrentRank) -> None:
     """Make the main thread deliver what is pending as soon as it runs Python."""
     if _get_handler(NUDGE) is _on_nudge:
         rank.answered = False

@@ -14,8 +14,9 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from ..._system.pristine import time
-from .. import communicators, current, sockets
+from .. import current
 from ..current import CurrentRank
+from ..groups import communicators, sockets
 
 if TYPE_CHECKING:
     from datetime import timedelta

@@ -3,6 +3,7 @@
 import sys
 
 from .. import current
+from . import loop_watch
 
 
 def install() -> None:
@@ -13,6 +14,7 @@ def install() -> None:
         if rank is None or not rank.pending.is_ours(unraisable.exc_value):
             previous(unraisable)
         elif not rank.ended:  # else it has ended an exit handler, as it was meant to
+            loop_watch.uninstall()
             rank.pending.on_swallowed(unraisable.exc_value)
 
     sys.unraisablehook = hook

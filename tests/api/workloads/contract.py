@@ -21,15 +21,15 @@ def share(rank, queue, tensor):
 def fail(rank, how, peers):
     if rank == 1:
         how()
-    elif peers == "deaf":
+    elif peers == "ignores":
         events.idle()
     time.sleep(events.LIFE if peers == "stay" else 0.5)
 
 
-def deaf_peer(rank, barrier):
+def peer_ignores_sigterm(rank, barrier):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     barrier.wait()
-    fail(rank, exit_3, "deaf")
+    fail(rank, exit_3, "ignores")
 
 
 def boom():
@@ -135,7 +135,7 @@ def main(launcher, method):
         assert (warnings, context.processes[0].exitcode) == ([], 0)
 
         barrier = tools.Barrier(2)
-        context = start(deaf_peer, (barrier,), join=False)
+        context = start(peer_ignores_sigterm, (barrier,), join=False)
         context.processes[1].join()
         assert context.processes[0].is_alive()
         assert failure(lambda: join_all(context, grace_period=0.5)).exit_code == 3

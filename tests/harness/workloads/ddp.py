@@ -125,7 +125,6 @@ def saves_on_sigterm(rank):
 
 def _fails_beside_blocked_peer(rank, fail):
     with group():
-        plain.start_children()
         emit("ready")
         if rank == 1:
             gate()
@@ -135,6 +134,11 @@ def _fails_beside_blocked_peer(rank, fail):
 
 def raises(rank):
     _fails_beside_blocked_peer(rank, plain.boom)
+
+
+def raises_with_children(rank):
+    plain.start_children()
+    raises(rank)
 
 
 def segfaults(rank):
@@ -367,3 +371,23 @@ def saves_behind_stuck_collective(rank):
         tensor = queue()
         emit("ready")
         torch.save(tensor, os.devnull)
+
+
+def blocks_behind_a_dead_peer(rank):
+    """In a call that does not read from the GPU."""
+    with group():
+        tensor = one()
+        if rank == 1:
+            events.wait_for("ready")
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.all_reduce(tensor, async_op=os.environ["JOB_HOW"] == "free")
+        emit("ready")
+        if os.environ["JOB_HOW"] == "free":
+            kept.append(torch.empty(2**26, dtype=torch.uint8, device="cuda"))
+            kept.clear()
+            torch._C._cuda_emptyCache()
+        else:
+            for _ in range(1000):
+                tensor.zero_()
+        emit("went on")

@@ -8,7 +8,7 @@ from signal import SIGHUP, SIGINT, SIGTERM
 
 import pytest
 
-from harness import CLI, MAIN, STOPPING, TORCHRUN, free_port, told
+from harness import CLI, MAIN, SHORT_GRACE, STOPPING, TORCHRUN, free_port, told
 from harness.marks import ONE_ENTRY, needs, peer
 
 PEERS = {"cli": "torchrun", "start": "mp"}
@@ -46,7 +46,6 @@ AFTER_A_FAILURE = {
     "saves_behind_a_flag_inside_its_try": ([], ["saved"]),
     "saves_after_a_comprehension": ([], ["saved"]),
     "waits_for_a_daemon_that_saves": ([], ["saved"]),
-    "saves_through_a_child_with_no_handler": ([], ["saved"]),
 }
 
 
@@ -72,7 +71,7 @@ def test_after_a_peers_failure(launch, launcher, scenario):
     if launcher in PEERS:
         assert job.report["cause"]["rank"] == 1
         assert "killed" not in job.err
-        has_resumed = "went back to its work at habits.py:" in job.err
+        has_resumed = "went back to its work at " in job.err
         assert has_resumed == scenario.startswith("swallows")
 
 
@@ -123,12 +122,12 @@ def test_exit_handlers_see_the_same_last_error(side_by_side, entry, end):
     assert told(jobs[0]) == told(jobs[1]) != []
 
 
-def test_a_trainer_whose_output_is_captured_can_print_while_it_saves(launch, entry):
-    job = launch(entry, "habits.captures_a_talkative_trainer").wait_for("ready", 1)
-    assert (job.end(STOPPING), told(job)) == (1, [*SAVED, "printed"]), job
+def test_under_start_a_child_is_not_signalled_and_can_serve_the_save(launch):
+    job = launch("start", "habits.saves_through_a_child_with_no_handler").wait_for("ready", 1)
+    assert (job.end(STOPPING), told(job)) == (1, ["saved"]), job
 
 
-def test_and_the_wrapper_can_still_collect_all_of_it(launch):
+def test_a_wrappers_clean_up_can_collect_all_that_its_trainer_prints(launch):
     job = launch("cli", "habits.collects_the_trainers_output_in_finally").wait_for("ready", 1)
     assert (job.end(STOPPING), told(job)) == (1, [*SAVED, str(2**20)]), job
 
@@ -163,11 +162,11 @@ def test_the_ranks_of_a_nested_spawn_get_the_signal_once(launch, entry):
     assert (job.end(STOPPING), told(job)) == (1, SAVED), job
 
 
-def test_a_thread_that_only_polls_does_not_hold_up_a_handled_stop(launch, entry):
-    job = launch(entry, "habits.has_a_thread_that_polls").wait_for("ready")
+def test_after_a_handled_stop_even_a_thread_that_polls_has_the_grace(launch):
+    job = launch("cli", "habits.has_a_thread_that_polls", env=SHORT_GRACE).wait_for("ready")
     job.signal(SIGTERM)
     assert job.end(STOPPING) == 143
-    assert "killed" not in job.err
+    assert "ranks 0 and 1 had to be killed" in job.err
 
 
 @pytest.mark.cold
@@ -229,21 +228,9 @@ def test_a_trainer_behind_a_shell_gets_the_signal_once_and_the_grace(
     status = job.end(STOPPING)
     assert job.out == ""
     if launcher is CLI:
-        assert (status, told(job)) == (128 + signum, SAVED), job
-        assert "left behind" not in job.err
-    else:
-        assert told(job)[0].startswith("saved")  # its signal may come twice
-
-
-def test_a_fork_that_still_has_our_handlers_is_not_taken_for_a_trainer(cli):
-    job = cli("""
-        import ctypes, events
-        if ctypes.PyDLL(None).fork() == 0:  # as any fork is, until Python's hooks have run
-            events.block_in_native_code()
-        events.idle()
-    """).wait_for("ready")
-    job.signal(SIGTERM)
-    assert job.end(STOPPING) == 143
+        assert status == 128 + signum and "left behind" not in job.err, job
+    twice = ["saved after 2 signal"] if wrapper == "forwarding trap" else SAVED
+    assert told(job) in (SAVED, twice), job
 
 
 def test_a_trainer_saves_if_its_shell_dies_first_of_a_signal_to_every_pid(spawn):
@@ -253,14 +240,6 @@ def test_a_trainer_saves_if_its_shell_dies_first_of_a_signal_to_every_pid(spawn)
     assert job.end(STOPPING) == 143
     assert told(job) == SAVED
     assert "waiting up to 30 s for pid " in job.err
-
-
-@pytest.mark.parametrize("shell", [[], ["sh", "-c", '"$@"; true', "sh"]])
-def test_loader_workers_of_any_command_live_until_its_save(spawn, shell):
-    trainer = [sys.executable, MAIN, "loaders.plain"]
-    job = spawn([*CLI, "--no-python", *shell, *trainer]).wait_for("ready", 1)
-    job.signal(SIGTERM)
-    assert (job.end(STOPPING), told(job)) == (143, ["saved 190"]), job
 
 
 @pytest.mark.parametrize(
@@ -331,19 +310,21 @@ def test_a_forked_rank_leaves_through_multiprocessing(python, launcher, method):
 @pytest.mark.parametrize(
     ("starts", "named"),
     [
-        ("threading.Thread", "thread 'saver' at events.py:"),
-        ("multiprocessing.get_context('fork').Process", "child 'saver' (pid "),
+        ("threading.Thread", "at exit, behind thread 'saver' at events.py:"),
+        ("multiprocessing.get_context('fork').Process", "at exit, behind process 'saver'"),
     ],
 )
 def test_the_notice_names_the_thread_or_child_that_works(cli, starts, named):
     job = cli(f"""
-        import events, multiprocessing, threading
+        import events, multiprocessing, signal, threading
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which the child inherits
         {starts}(target=events.gate, name="saver").start()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         events.emit("ready")
         events.idle()
     """).wait_for("ready")
     job.signal(SIGTERM)
-    job.wait_for_output(f"at exit, behind {named}").release()
+    job.wait_for_output(named).release()
     assert job.end(STOPPING) == 143
     assert "killed" not in job.err
 

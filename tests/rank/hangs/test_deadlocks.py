@@ -155,8 +155,8 @@ def test_ctrl_c_shows_that_error_even_before_a_verdict(launch, backend, entry):
 @pytest.mark.parametrize(
     ("work", "signum"), [("all_receive", SIGINT), ("with_own_handler", SIGTERM)]
 )
-def test_a_proven_deadlock_is_freed_without_waiting_for_abort_after(launch, backend, work, signum):
-    flags = ["--abort-after=100", "--shutdown-timeout=200"]
+def test_a_proven_deadlock_is_freed_without_waiting_for_the_grace(launch, backend, work, signum):
+    flags = ["--shutdown-timeout=200"]
     job = launch("cli", f"hangs.{work}", flags=flags, env=backend).wait_for_output("deadlock")
     job.signal(signum)
     assert job.end(STOPPING) == 128 + signum, job
@@ -180,7 +180,7 @@ def test_a_deadlock_that_the_stop_itself_brings_about_does_not_cost_the_grace(la
     job = launch("cli", "hangs.deadlocks_in_its_clean_up", env=env).wait_for("ready")
     job.signal_group(SIGINT)
     assert job.end(STOPPING) == 130, job
-    assert "since it waits for a peer that will never come" in job.err
+    assert "since it waits for peers that cannot move either" in job.err
     assert job.ranks("finally") == [0, 1]
 
 

@@ -8,7 +8,7 @@ from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP
 
 import pytest
 
-from harness import CLI, STOPPING, checkpoints
+from harness import CLI, SHORT_GRACE, STOPPING, checkpoints
 from harness.faults import ctrl_c, kill_launcher, release
 from harness.marks import needs_backend
 
@@ -102,7 +102,9 @@ def test_a_save_that_begins_after_the_abort_is_refused(launch, ring):
 
 @pytest.mark.parametrize("how", ["", "staged on a thread"])
 def test_a_save_through_a_process_is_refused_too(launch, ring, how):
-    job = launch("cli", "saves.saves_through_a_process", env={**ring, "JOB_HOW": how})
+    job = launch(
+        "cli", "saves.saves_through_a_process", env={**ring, "JOB_HOW": how, **SHORT_GRACE}
+    )
     ctrl_c(job.wait_for("ready"))
     assert job.end(STOPPING) == 130
     checkpoints.assert_complete(job)
@@ -135,7 +137,7 @@ def test_a_subgroup_that_is_destroyed_as_the_stop_begins_can_be_aborted(launch, 
 
 
 def test_a_save_that_is_still_reading_the_gpu_is_not_completed(launch, ring):
-    job = launch("cli", "saves.thread_saves_from_the_gpu", env=ring)
+    job = launch("cli", "saves.thread_saves_from_the_gpu", 2, ["--shutdown-timeout=15"], env=ring)
     ctrl_c(job.wait_for("ready").wait_for("writing"))
     assert job.end(STOPPING) == 130
     assert checkpoints.load(job.folder / "checkpoint") is None
@@ -163,6 +165,18 @@ def test_an_abort_that_never_returns_does_not_hold_up_finally(launch, ring):
     ctrl_c(job)
     assert job.end(STOPPING) == 130
     assert (job.ranks("finally"), job.events("read")) == ([0, 1], []), job
+
+
+@pytest.mark.parametrize("how", ["replays alone", "is slow"])
+def test_a_graphs_collective_is_aborted_only_if_the_peer_never_replayed_it(launch, ring, how):
+    env = {**ring, "JOB_HOW": how}
+    job = launch("cli", "nccl.replays_in_a_stop", 2, ["--shutdown-timeout=200"], env=env)
+    ctrl_c(job.wait_for("ready"))
+    assert job.end(STOPPING) == 130
+    assert job.ranks("finally") == [0, 1], job
+    assert (job.ranks("read"), "aborted" in job.err) == (
+        ([0, 1], False) if how == "is slow" else ([], True)
+    ), job
 
 
 def test_a_slow_abort_is_given_its_time(launch, ring):

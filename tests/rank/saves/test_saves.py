@@ -44,15 +44,19 @@ def test_an_async_save_outlasts_the_cut_of_the_steps_group(launch, entry, stop, 
 
 
 @needs_dcp
-def test_a_cut_says_which_rank_which_group_and_why(launch):
+def test_an_async_save_outlasts_a_stuck_backward(launch):
     job = in_flight(launch("cli", "saves.async_save_beside_a_backward"))
     ctrl_c(job)
     assert job.end(STOPPING) == 130
     checkpoints.assert_complete(job)
-    assert forced(job) == [
-        "rank 0: cut Gloo group 0 (the default), since it is blocked and has not taken the"
-        " stop's signal"
-    ]
+
+
+def test_a_cut_says_which_rank_which_group_and_why(launch):
+    job = launch("cli", "ddp.deadlocks").wait_for_output("deadlock")
+    ctrl_c(job)
+    assert job.end(STOPPING) == 130
+    line = r"rank \d: cut Gloo group 0 \(the default\), since it waits for peers that cannot move"
+    assert re.match(line, forced(job)[0]), job
 
 
 @pytest.mark.parametrize(
@@ -194,7 +198,7 @@ def test_a_rank_that_computes_is_not_blocked_and_neither_is_its_peer(launch, how
     assert ([event["total"] for event in job.events("saved")], forced(job)) == ([2, 2], []), job
 
 
-def test_a_rank_that_computes_with_no_group_is_not_killed_as_deaf(launch):
+def test_a_rank_that_computes_with_no_group_is_not_killed_early(launch):
     job = launch("cli", "own_saves.computes_alone", nprocs=1)
     ctrl_c(job.wait_for("ready", 1))
     assert job.end(STOPPING) == 130

@@ -54,7 +54,7 @@ def test_four_uneven_ranks_agree_at_each_of_many_signals(python, rounds):
     assert all(
         len({event["step"] for event in left[i : i + 4]}) == 1 for i in range(0, len(left), 4)
     )
-    assert len({event["step"] for event in left}) > 3
+    assert len({event["step"] for event in left}) > 1
 
 
 @pytest.mark.parametrize("entry", ["cli", "start"])

@@ -73,8 +73,8 @@ def test_user_signals_reach_each_rank_once_and_start_no_timer(launch):
 def test_a_second_ctrl_c_kills_after_the_notice(launch, entry):
     job = launch(entry, "plain.slow_clean_up").wait_for("ready")
     job.signal_group(SIGINT)
-    job.wait_for_output("A second Ctrl-C kills")
-    assert "ranks 0 and 1 at events.py:" in job.err
+    job.wait_for_output("waiting up to 30 s for ranks 0 and 1 at events.py:")
+    assert "Ctrl-C" not in job.err  # it has no terminal
     job.signal_group(SIGINT)
     assert job.end(STOPPING) == 130
     assert not job.events("finally")

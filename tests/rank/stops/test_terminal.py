@@ -2,11 +2,12 @@
 
 import sys
 import time
+from signal import SIGURG
 
 import psutil
 import pytest
 
-from harness import CLI, ENTRIES, STOPPING, command
+from harness import CLI, ENTRIES, STARTUP, STOPPING, command
 
 both = pytest.mark.parametrize("entry", ENTRIES)
 
@@ -36,6 +37,9 @@ def debugged(terminal, write):
         terminal.type("ada\n")
         terminal.expect("(Pdb) ")
         terminal.job.wait_for("ready", 1)
+        # Once it shows the rank's stack, the launcher has heard of the prompt too.
+        terminal.job.signal(SIGURG, terminal.job.events("ready")[0]["pid"])
+        terminal.expect("ending in cmdloop")
 
     return start
 
@@ -49,7 +53,7 @@ def test_ctrl_c_in_pdb_is_pdbs_and_quitting_stops_the_job(terminal, debugged, en
     terminal.expect("'ADA'")
     assert not terminal.job.events("caught")
     terminal.type("quit\n" + "y\n" * (sys.version_info >= (3, 14)))
-    terminal.expect_status(1)
+    terminal.expect_status(1, STARTUP)  # the caller imports torch for its exception
     assert terminal.job.ranks("finally") == [0, 1]
 
 
@@ -61,6 +65,15 @@ def test_after_continue_ctrl_c_stops_the_job(terminal, debugged, entry):
     terminal.type("\x03")
     terminal.expect_status(130)
     assert terminal.job.ranks("finally") == [0, 1]
+
+
+def test_the_notice_offers_a_second_ctrl_c(terminal):
+    terminal.run(command("cli", "plain.blocked"))
+    terminal.job.wait_for("ready")
+    terminal.type("\x03")
+    terminal.expect("A second Ctrl-C kills")
+    terminal.type("\x03")
+    terminal.expect_status(130)
 
 
 @both
@@ -85,7 +98,7 @@ def test_ctrl_z_pauses_every_rank_and_every_deadline(terminal, entry):
 @pytest.mark.parametrize("paused", [False, True])
 def test_closing_the_terminal_stops_the_job(terminal, entry, paused):
     job = terminal.job
-    terminal.run(command(entry, "plain.has_children"))
+    terminal.run(["env", "NCCL_SPAWN_SHUTDOWN_TIMEOUT=8", *command(entry, "plain.has_children")])
     job.wait_for("ready")
     if paused:
         terminal.type("\x1a")

@@ -1,5 +1,6 @@
 """Ordinary scripts for three training libraries. Only the events are not as a user would write."""
 
+import gc
 import os
 
 import torch
@@ -71,6 +72,9 @@ def accelerate(rank):
             optimizer.step()
         if epoch == 0:
             emit("ready")
+    # Under any launcher, a DDP model that outlives its Gloo group can deadlock as it is freed.
+    model, optimizer = accelerator.free_memory(model, optimizer)
+    gc.collect()
     accelerator.end_training()
 
 

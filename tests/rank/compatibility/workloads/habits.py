@@ -157,13 +157,13 @@ def swallows_in_a_helper():
 
 @peer_fails
 def swallows_late_in_a_step():
-    for step in range(2):
+    for _ in range(2):
         try:
-            step and tell("began another step")
             emit("ready")
             idle()
         except BaseException as error:
             events.kept = error
+    tell("final model")
 
 
 @peer_fails
@@ -329,12 +329,6 @@ def runs_the_trainer_under_gevent():
     import gevent.subprocess
 
     gevent.subprocess.run(TRAINER)
-
-
-@peer_fails
-def captures_a_talkative_trainer():
-    code = "import habits; habits.trainer(); print('.' * 2**20); habits.tell('printed')"
-    subprocess.run([sys.executable, "-c", code], capture_output=True)
 
 
 @peer_fails

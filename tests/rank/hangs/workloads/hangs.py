@@ -136,7 +136,9 @@ def deadlocks_in_its_clean_up(rank):
             if rank == 0 and how == "native":  # as where Ctrl-C lands just as the call returns
                 type(first).broadcast.__wrapped__(first, [ones()])
             if rank == 0 and how == "half noted":  # or in the ledger's last call after that
-                cut_short = mock.patch("nccl_spawn._rank.ledger.ref", side_effect=KeyboardInterrupt)
+                cut_short = mock.patch(
+                    "nccl_spawn._rank.waits.ledger.ref", side_effect=KeyboardInterrupt
+                )
                 with cut_short, suppress(KeyboardInterrupt):
                     dist.broadcast(ones(), 0)
             emit("ready")

@@ -49,8 +49,26 @@ def stuck_in_a_graph(rank):
         emit("read", value=tensor.item())
 
 
+def replays_in_a_stop(rank):
+    with ddp.group():
+        graph = captured(tensor := ddp.one())
+        if rank == 1:
+            captured(ddp.one())  # never replayed, so no collective
+        graph.replay()
+        nccl_spawn.should_stop()
+        emit("ready")
+        while not nccl_spawn.should_stop():
+            time.sleep(0.01)
+        if rank == 0 and HOW == "replays alone":
+            return
+        if rank == 0:
+            time.sleep(3)
+        graph.replay()
+        emit("read", value=tensor.item())
+
+
 def hide(graph):
-    from nccl_spawn._rank import gpu_work
+    from nccl_spawn._rank.groups import gpu_work
 
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))
     del gpu_work._graphs[graph]

@@ -21,7 +21,7 @@ from events import clean_up, emit, gate, idle
 from hangs import tell_when_blocked
 
 HOW = os.environ.get("JOB_HOW", "")
-SLOW = float(os.environ.get("JOB_WRITE_TAKES", 5))  # longer than a deaf rank would be left alive
+SLOW = float(os.environ.get("JOB_WRITE_TAKES", 5))  # longer than an untaken signal is left
 
 
 def step_with_rank_one_absent(wait=None):

@@ -133,6 +133,7 @@ def thread_saves_from_the_gpu(rank):
         def write_data(self, plan, planner):
             emit("writing")
             planner.state_dict.update(state(tensor.cpu()))  # waits behind the stuck collective
+            emit("read") if rank == 0 else events.wait_for("read")
             return super().write_data(plan, planner)
 
     def save():

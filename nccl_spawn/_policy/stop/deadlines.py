@@ -1,0 +1,37 @@
+"""The grace: when it began, its last tenth, and its end."""
+
+from .. import other_nodes
+from ..actions import Result
+from ..state import RankState, State
+
+_BEFORE_LATE = 0.9
+
+
+def watch_closing(state: State, now: float) -> Result:
+    """With no stop, the grace runs while all ranks of all nodes are ending their groups."""
+    if state.stop or state.phase != "running":
+        return state, ()
+    if not (state.closing and other_nodes.are_closing(state)):
+        return state._replace(closing_since=None), ()
+    return (state._replace(closing_since=now) if state.closing_since is None else state), ()
+
+
+def began(state: State) -> float | None:
+    return state.stop.at if state.stop else state.closing_since
+
+
+def grace(state: State) -> float:
+    return state.stop.grace if state.stop else state.rules.settings.shutdown_timeout
+
+
+def late_point(state: State, otherwise: float = float("inf")) -> float:
+    """From here on no proof is needed to free a rank. `otherwise` stands in for began()."""
+    since = began(state)
+    return (otherwise if since is None else since) + _BEFORE_LATE * grace(state)
+
+
+def end_for(state: State, rank: RankState) -> float:
+    if (since := began(state)) is None:
+        return float("inf")
+    # A short grace_period is for the peers, not for the failed rank's own exit.
+    return since + max(grace(state), state.rules.settings.shutdown_timeout * rank.failed)

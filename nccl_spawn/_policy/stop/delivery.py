@@ -1,0 +1,136 @@
+"""What a signal means, and who gets it when."""
+
+from signal import SIGINT, SIGKILL, SIGTERM
+from typing import Literal
+
+from ..._system.signals import PASSED, SHOW, STOPS
+from ..actions import Action, OfferCtrlC, Result, Send
+from ..blame import SAME_SIGNAL, is_blamed
+from ..events import PictureAsked, Signalled, StopAsked
+from ..outcome import Cause
+from ..state import RankState, State
+from ..waits import pictures
+from . import stops
+
+OWN_COPY = 0.1  # how long a scheduler that signals every pid gets to reach a rank before we do
+
+
+def is_stop(state: State, signum: int) -> bool:
+    """Whether this signal, sent to the launcher now, stops the job."""
+    if signum == SIGINT and _at_debugger(state):
+        return False
+    return signum in STOPS or signum in state.rules.extra_stops
+
+
+def _at_debugger(state: State) -> list[int]:
+    """The ranks whose debugger has the next Ctrl-C."""
+    ranks = () if state.stop else state.ranks
+    return [index for index, rank in enumerate(ranks) if rank.alive and rank.debugging]
+
+
+def _on_signal(state: State, signum: int, source: str, now: float) -> Result:
+    if signum == SHOW:
+        return pictures.take(state, "asked", now)
+    if source == "relay":
+        state = state._replace(from_terminal=state.from_terminal | {signum})
+        if signum == SIGTERM:  # whether that stops the job is for the caller's handler to say
+            return state, ()
+    if signum in PASSED and not is_stop(state, signum):
+        passing = (*state.passing, (signum, now)) if state.phase == "running" else ()
+        return state._replace(passing=passing), ()
+    if not is_stop(state, signum):
+        last = state.debugger_interrupt
+        if last and source != last[0] and now - last[1] <= SAME_SIGNAL:
+            return state, ()
+        state = state._replace(debugger_interrupt=(source, now))
+        return state, tuple(Send(index, signum) for index in _at_debugger(state))
+    if signum == SIGINT:
+        if state.interrupt is None:
+            state = state._replace(interrupt=(source, now))
+        elif source == state.interrupt[0] and now - state.interrupt[1] > SAME_SIGNAL:
+            state = state._replace(impatient=True)
+    return stops.begin_for(state, Cause("signal", signum=signum), now)
+
+
+def on_request(state: State, asked: Signalled | StopAsked | PictureAsked, now: float) -> Result:
+    if isinstance(asked, Signalled):
+        return _on_signal(state, asked.signum, asked.source, now)
+    if isinstance(asked, PictureAsked):
+        return pictures.take(state, asked.occasion, now)
+    signum = SIGKILL if asked.at_once else SIGTERM
+    state, begun = stops.begin_for(
+        state, Cause("signal", signum=signum, text=", from nccl-jobs"), now
+    )
+    if asked.at_once and state.stop:  # the other nodes learn of it by the stop's signal
+        state = state._replace(stop=state.stop._replace(signum=SIGKILL))
+    return state, begun
+
+
+def _has_had(rank: RankState, signum: int, at: float) -> bool:
+    return any(each == signum and when >= at - SAME_SIGNAL for each, when in rank.heard)
+
+
+def _expecting(rank: RankState, signum: int) -> RankState:
+    return rank._replace(expected=(*rank.expected[-8:], signum))
+
+
+def pass_signals(state: State, now: float) -> Result:
+    """Those that are no stop."""
+    due = [each for each in state.passing if now >= each[1] + OWN_COPY]
+    if state.launching or not due:
+        return state, ()
+    actions = []
+    for signum, at in due:
+        for index, rank in enumerate(state.ranks):
+            if rank.alive and not rank.final and not _has_had(rank, signum, at):
+                state = state.with_rank(index, _expecting(rank, signum))
+                actions.append(Send(index, signum))
+    return state._replace(passing=state.passing[len(due) :]), tuple(actions)
+
+
+def send_the_stop(state: State, now: float) -> Result:
+    stop = state.stop
+    if not stop or state.phase != "running" or state.has_killed_all:
+        return state, ()
+    # Our own handler acts only once, so only the user's needs sparing a second copy.
+    is_handled = bool(state.others) or any(stop.signum in rank.handlers for rank in state.ranks)
+    if stop.reason in ("signal", "remote") and is_handled and now < stop.at + OWN_COPY:
+        return state, ()
+    to_group = state.rules.signals_groups or stop.signum in state.from_terminal
+    wanted: Literal["alone", "with its group"] = "with its group" if to_group else "alone"
+    held_back = _failing_ranks(state)
+    actions: list[Action] = []
+    # Handlers first: a rank without one may be gone, and have failed its peers, in a moment.
+    for index, rank in sorted(enumerate(state.ranks), key=lambda each: not each[1].handlers):
+        child = state.children[rank.child]
+        if child.signalled == wanted or index in held_back:
+            continue
+        needs_it = rank.alive and child.signalled == "no"
+        needs_it = needs_it and not _has_had(rank, stop.signum, stop.at)
+        if needs_it:
+            signum = stops.signal_for(state, rank)
+            rank = _expecting(rank, signum)
+            actions.append(Send(index, signum, "group" if to_group else "rank"))
+        elif to_group and rank.alive:
+            actions.append(Send(index, stop.signum, "rest of group"))
+        elif to_group:  # torchrun sends nothing here, so an upload with no handler goes on
+            actions.append(Send(index, stop.signum, "handlers in group"))
+        if rank.alive and (rank.mute or not rank.ready):  # it will not say that it took it
+            rank = rank._replace(reached_at=rank.reached_at or state.monotonic(now))
+        rank = rank._replace(signalled_at=now if rank.signalled_at is None else rank.signalled_at)
+        state = state.with_rank(index, rank)
+        state = state.with_child(rank.child, child._replace(signalled=wanted))
+    if actions and to_group and stop.signum == SIGINT:
+        actions.append(OfferCtrlC())
+    return state, tuple(actions)
+
+
+def _failing_ranks(state: State) -> list[int]:
+    """Those whose errors began the stop. torch's launchers send nothing until one has exited."""
+    assert state.stop is not None
+    if state.stop.reason != "failure" or stops.is_interrupted(state):
+        return []
+    first = [(i, rank) for i, rank in enumerate(state.ranks) if not rank.ended_in_stop]
+    if any(not rank.alive and is_blamed(state, rank) for _, rank in first):
+        return []
+    return [index for index, rank in first if rank.failed]

@@ -1,0 +1,188 @@
+"""Ends process groups without hanging: inside destroy_process_group, at exit and on request."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from types import FrameType
+from typing import Any
+
+from ..._protocol import frames
+from ..._protocol.messages import Aborted, Left, Teardown
+from ..._system.pristine import thread, time
+from ..._system.threads import unlisted
+from .. import current, failures
+from ..current import TICK, CurrentRank, warn
+from ..stop import freeing, saves
+from ..waits import queued
+from . import communicators, gpu_work, sockets
+
+_ABORT_WAIT = 2.0
+# A destroy that the script did not ask for must not end its stores: a FileStore deletes its file.
+_kept_stores: list[Any] = []
+
+
+def destroy(group: Any, original: Callable[[], None]) -> None:
+    """Stands in for destroy_process_group. A group of None means all of them."""
+    rank, whole = current.rank, group is None
+    if rank is None or rank.destroying or not communicators.is_live(group):
+        original()
+        return
+    error = sys.exc_info()[1]
+    failing = failures.is_failure(error) and not rank.pending.is_ours(error)
+    if failing and error is not None:
+        rank.pending.before_destroy(error)
+    with _destroying(rank, whole, failing):
+        # Draining waits for the whole GPU, so also for groups that stay in use.
+        if whole or failing or rank.stopping or rank.pending.has_stopped:
+            _drain(rank)
+        if whole:
+            gpu_work.free_graphs()
+        _close(communicators.groups() if whole else [group], original)
+        if error is not None:
+            rank.pending.after_destroy(error, rank.stopping)
+    if thread.get_ident() == rank.main_thread:
+        rank.pending.deliver()
+
+
+@contextmanager
+def _destroying(rank: CurrentRank, whole: bool, failing: bool = False) -> Iterator[None]:
+    shields = thread.get_ident() == rank.main_thread and not rank.pending.shielded
+    if shields:
+        rank.pending.shielded = True
+    saves.wait(rank, failing)
+    if whole:
+        rank.destroying = True
+        _take_leave(rank)
+    rank.send(Teardown(True))
+    try:
+        yield
+    finally:
+        rank.send(Teardown(False))
+        rank.destroying = False
+        if shields:
+            rank.pending.shielded = False
+
+
+def _take_leave(rank: CurrentRank) -> None:
+    with suppress(Exception):  # without it, the supervisor knows less of who left whom
+        if communicators.is_live(None):
+            rank.has_used_nccl |= communicators.has_nccl(communicators.groups())
+            rank.send(Left(queued.last_words(rank), time.monotonic()))
+
+
+def _drain(rank: CurrentRank) -> None:
+    """Wait for queued work here. Inside torch's destroy, the wait would also block an abort."""
+    if not communicators.live_nccl():
+        return
+    rank.draining_since = time.monotonic()
+    while gpu_work.is_busy(TICK) and communicators.live_nccl():
+        pass
+    rank.draining_since = None
+    rank.marks.catch_up()  # the work may have ended only because a neighbour has aborted
+
+
+def join_threads(seconds: float) -> bool:
+    """Return whether none of our threads is inside torch any more.
+
+    An abort may take `seconds` to end its kernels. After that it has only a moment: it may be
+    waiting for a CUDA graph that native code holds.
+    """
+    deadline = time.monotonic() + seconds
+    while not communicators.join_aborts(0.005) and time.monotonic() < deadline:
+        if not gpu_work.is_busy(TICK):
+            break
+    has_ended = communicators.join_aborts(min(_ABORT_WAIT, deadline - time.monotonic()))
+    return has_ended and gpu_work.join(deadline - time.monotonic())
+
+
+def await_error_report() -> bool:
+    """Return whether the interpreter may exit.
+
+    To report a network error, torch imports modules on a thread of its own. If the interpreter
+    exits meanwhile, the process crashes.
+    """
+    deadline = time.monotonic() + _ABORT_WAIT
+    while communicators.spoiled and any(map(_is_importing, sys._current_frames().values())):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def _is_importing(top: FrameType) -> bool:
+    # The import need not be outermost: torch 2.11 reaches it through the package's __getattr__.
+    return any(frame.file.startswith("<frozen importlib") for frame in frames.stack_of(top))
+
+
+def _close(groups: list[Any], original: Callable[[], None]) -> None:
+    # The backends are dropped last, when this returns, because they release the GIL to end their
+    # threads. An older torch's group keeps it, and deadlocks with a Gloo thread freeing a tensor.
+    backends = communicators.backends(groups)
+    aborted = any(map(communicators.was_aborted, backends))
+    communicators.end_what_destroy_leaves(groups)
+    groups.clear()  # so that destroy drops the last reference to each, as it does without us
+    rank = current.rank
+    with communicators.being_destroyed(backends):
+        if not communicators.join_aborts(0):
+            join_threads(rank.spec.shutdown_timeout if rank else 5)
+        with communicators.without_shutdown() if aborted else nullcontext():
+            original()
+
+
+def _destroy_all() -> None:
+    c10d = sys.modules.get(communicators.C10D)
+    if c10d is not None and c10d.is_initialized():
+        try:
+            _close(communicators.groups(), c10d.destroy_process_group)
+        except Exception as error:
+            warn(f"could not shut down the process groups: {error}")
+
+
+def at_exit(rank: CurrentRank, failing: bool) -> None:
+    """The supervisor bounds this: a peer may keep us waiting here while it does honest work."""
+    _take_leave(rank)
+    rank.destroying = True
+    rank.send(Teardown(True, final=True))
+    _drain(rank)
+    if failing or rank.stopping:
+        sockets.cut_gloo()
+    _kept_stores.extend(communicators.stores())
+    if communicators.has_nccl(communicators.groups()):
+        gpu_work.free_graphs(all_of_them=True)  # one may hold a send, which is not counted
+    _destroy_all()
+    if rank.marks.carried_out and communicators.join_aborts(0):
+        rank.send(Aborted())
+
+
+def _abort_for_shutdown(rank: CurrentRank | None, deadline: float) -> None:
+    freeing.ask_for_abort(rank)
+    while communicators.live_nccl() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    if rank:
+        rank.draining_since = None
+        if not rank.stopping:
+            rank.pending.forget_abort()
+
+
+def shutdown(seconds: float) -> None:
+    """End every communicator, within about `seconds`."""
+    if communicators.C10D not in sys.modules:
+        return
+    deadline = time.monotonic() + seconds
+    rank = current.rank
+    error = sys.exc_info()[1]
+    if rank and error and failures.is_failure(error) and not rank.pending.is_ours(error):
+        rank.pending.before_destroy(error)
+    with _destroying(rank, whole=True) if rank else nullcontext():
+        forgotten = communicators.forgotten_groups()
+        nccl = communicators.live_nccl(communicators.groups() + forgotten)
+        if nccl and gpu_work.is_busy(seconds / 2):
+            _abort_for_shutdown(rank, deadline)
+        gpu_work.free_graphs()
+        communicators.end_what_destroy_leaves(set(forgotten) - set(communicators.groups()))
+        closed = unlisted(_destroy_all)
+        closed.wait((deadline - time.monotonic()) * 0.9)
+        sockets.cut_gloo()
+        closed.wait(deadline - time.monotonic())
+        if not closed.is_set or not join_threads(deadline - time.monotonic()):
+            warn(f"a communicator has not shut down after {seconds:g} s; going on without it")

@@ -1,0 +1,191 @@
+"""The exception that is due on a rank's main thread: whether, which and when."""
+
+import signal
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+from ..._protocol.frames import module_of, outwards
+from ..._protocol.messages import Failure, Raised, Taken, Unwinding
+from ..._system.pristine import time
+from .. import failures
+from ..groups import communicators
+from . import handling
+
+# An exception between one of these and its caller leaves a lock held, as a DataLoader's queue's.
+_LOCK_MODULES = {"threading", "multiprocessing.synchronize"}
+_LOCK_STEPS = {"__enter__", "__exit__", "_release_save", "_acquire_restore"}
+_OURS = "stop"
+_MOST_DELAYS = 5  # it may be waiting for that lock for good
+
+
+def _marks(error: BaseException | None) -> set[object]:
+    """On the exception itself. A reference would keep its open files alive, and an id is reused."""
+    return set(vars(error).get("_nccl_spawn", ())) if error is not None else set()
+
+
+def _marked(error: BaseException, mark: object) -> BaseException:
+    vars(error)["_nccl_spawn"] = {*_marks(error), mark}
+    return error
+
+
+def _has_mark(error: BaseException | None, mark: object) -> bool:
+    return any(mark in _marks(each) for each in failures.chain(error))
+
+
+class PendingException:
+    def __init__(self, send: Callable[[object], bool], before_exit: Callable[[], None]) -> None:
+        """`before_exit` is called just before we raise SystemExit."""
+        self._send, self._before_exit = send, before_exit
+        # The main thread is in our code. Others assign this, since a call could be interrupted.
+        self.shielded = True
+        self.signum: int | None = None  # the stop signal that our handler took
+        self.handled_by_user: int | None = None  # the last that a handler of the user's took
+        self.joins_threads = False  # the main thread does, at exit
+        self.is_saving: Callable[[], bool] = bool  # the main thread is, and must end that first
+        self.is_late = False  # nothing may delay the exception any longer
+        self._interrupt = False
+        self._exit = False  # NCCL was aborted, and the main thread has not been told
+        self._has_raised = self._has_failed = False
+        self._acts_again = self._threads_are_idle = False
+        self._delays = 0
+        self._recoveries = 0  # marks an exception that has been in flight in destroy since the last
+        self._unwinding: Failure | None = None  # marks it by its time
+
+    @property
+    def is_due(self) -> bool:
+        return self._interrupt or self._exit
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.signum is not None or self._has_raised
+
+    @property
+    def has_had_signal(self) -> bool:
+        return self.has_stopped or self.handled_by_user is not None
+
+    def is_ours(self, error: BaseException | None) -> bool:
+        return _OURS in _marks(error)
+
+    def is_being_handled(self) -> bool:
+        return _has_mark(sys.exc_info()[1], _OURS)
+
+    def on_signal(self, signum: int, cooperates: bool) -> None:
+        if self.signum is None:
+            self.signum = signum
+            self._interrupt = not cooperates and not self._has_failed and not self._has_raised
+            self._send(Taken(signum, ours=True))
+        elif self._acts_again and not cooperates:
+            self._interrupt = self.is_late = True
+        self._acts_again = False
+
+    def on_handled(self, signum: int) -> None:
+        """A handler of the user's is about to run. A later signal may find it in its save."""
+        self.handled_by_user = signum
+        self._send(Taken(signum, ours=False, at=time.monotonic()))
+        if self._exit:
+            self.deliver()
+
+    def on_default_restored(self) -> None:
+        """Our handler acts once. But a script that then sets the default means to die by it."""
+        self._acts_again = self.signum is not None
+
+    def on_idle_threads(self) -> None:
+        self._threads_are_idle = True
+
+    def on_abort(self) -> None:
+        self._exit = True
+
+    def on_swallowed(self, error: BaseException | None) -> None:
+        """Python has dropped what we raised."""
+        if communicators.spoiled and isinstance(error, SystemExit):
+            self._exit = True
+        else:
+            self._interrupt = True
+
+    def before_destroy(self, failure: BaseException) -> None:
+        """Closing the group makes the peers fail, and they may well report before we do."""
+        if not self._unwinding or self._unwinding.at not in _marks(failure):
+            self._unwinding = failures.describe(failure)
+            _marked(failure, self._unwinding.at)
+            self._send(Unwinding(self._unwinding))
+
+    def after_destroy(self, error: BaseException, stopping: bool) -> None:
+        """Let the rest of that `except` or `finally` run. What is due stays due."""
+        _marked(error, self._recoveries)
+        if not stopping:
+            self.forget_abort()
+
+    def forget_abort(self) -> None:
+        """The script was ending those groups anyway, and may recover."""
+        self._exit = False
+
+    def on_recovery(self) -> None:
+        """The exception that was in flight in destroy has been handled."""
+        self._recoveries += 1
+        if self._unwinding:
+            self._unwinding = None
+            self._send(Unwinding(None))
+
+    def first_seen(self, error: BaseException | None) -> float | None:
+        """When this error, or one that led to it, was in flight in destroy."""
+        seen = self._unwinding
+        return seen.at if seen and _has_mark(error, seen.at) else None
+
+    def on_end(self, failed: bool) -> None:
+        """After a failure its exit handlers are its clean-up, which a stop does not cut short."""
+        self._has_failed = failed
+        self._interrupt = self._exit = False
+
+    def deliver(self, frame: FrameType | None = None) -> None:
+        """Raise what is due. If now is a bad moment, the watchdog's next nudge tries again."""
+        if self.joins_threads and self._threads_are_idle and not self.shielded:
+            self.joins_threads = False
+            raise SystemExit
+        if self.joins_threads:  # an abort is no reason to leave a thread's save behind
+            self._exit = False
+        if self.shielded or not self.is_due or self._waits_for_clean_up():
+            return
+        if not self._exit and not self.is_late and self.is_saving():
+            return
+        if not self._exit and _is_at_lock(frame) and self._delays < _MOST_DELAYS:
+            self._delays += 1
+            return
+        signum = self.signum or signal.SIGTERM
+        # After an abort tensors hold garbage, and `except KeyboardInterrupt: save()` must not run.
+        keyboard = signum == signal.SIGINT and not self._exit
+        self._interrupt = self._exit = False
+        if not self._is_cleaning_up():
+            self.on_recovery()
+        self._send(Raised(time.monotonic()))
+        self._has_raised = True
+        if not keyboard:
+            self._before_exit()
+        raise _marked(KeyboardInterrupt() if keyboard else SystemExit(128 + signum), _OURS)
+
+    def _waits_for_clean_up(self) -> bool:
+        if self.is_late or not self._is_cleaning_up():
+            return False
+        error, seen = sys.exc_info()[1], self._unwinding
+        if seen and not seen.communication and self.first_seen(error) is not None:
+            return True  # our exception would take the place of the job's cause
+        if self._exit:  # an `except` may save what it reads. With no stop, it may recover
+            self.shielded = True  # reading the source may take until the next nudge
+            try:
+                return not (self.has_had_signal and handling.is_in_except_clause(error))
+            finally:
+                self.shielded = False
+        # Under torch's launchers too, Ctrl-C replaces the error of a peer that it has ended.
+        return not (self.signum == signal.SIGINT and handling.is_inside_torch(error))
+
+    def _is_cleaning_up(self) -> bool:
+        """Whether a handler is running that has destroyed a group, or for the echo of a stop."""
+        error = sys.exc_info()[1]
+        has_destroyed = _has_mark(error, self._recoveries) or self.first_seen(error) is not None
+        return has_destroyed or failures.is_communication(error)
+
+
+def _is_at_lock(top: FrameType | None) -> bool:
+    """At any depth, since this signal may have landed in the handler of another."""
+    steps = (frame for frame in outwards(top) if frame.f_code.co_name in _LOCK_STEPS)
+    return any(module_of(frame) in _LOCK_MODULES for frame in steps)

@@ -1,0 +1,236 @@
+"""Reads the ledger: which operations may be open, in what order, and which hold up the main thread.
+
+Where it cannot tell, it errs towards an operation that can end, and so away from a deadlock.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+from weakref import ref
+
+from ..._protocol import frames
+from ..._protocol.groups import UNCOUNTED, GroupKey
+from ..._protocol.sightings import INIT, NATIVE, NEW_GROUP, SEND, Operation, Sighting
+from ..current import CurrentRank
+from ..groups import communicators
+from ..groups.communicators import Status
+from . import blocking, ledger
+from .blocking import Block
+from .ledger import Book, Call
+
+_ENDS = 64  # of a longer queue, so many of the oldest and of the newest are listed
+_SMALL_GROUP = 64  # if every member listed a large one, a job's lists would grow as its square
+_ABANDONED = 8  # of a Gloo group's last collectives, so many may have lost their Work to a stop
+_FROM_ROOT = ("broadcast", "scatter")
+
+
+def sight(
+    rank: CurrentRank,
+    block: Block | None,
+    status: Mapping[GroupKey, Status],
+    works: Iterable[Any] = (),
+) -> Sighting:
+    """With no `block`, the main thread may move. `works` are those that other threads await."""
+    where = frames.where(frames.stack_of(blocking.main_frame(rank)))
+    if block and block.world:
+        init = Operation(GroupKey("", "0", 0, block.world), INIT, 1)
+        return Sighting(operations=(init,), behind=(0,), blocked=True, where=where)
+    if (seat := communicators.own_seat()) is None:
+        return Sighting(where=where)
+    queue = _Queue(seat, status)
+    queue.read_ledger(_ABANDONED * rank.stopping)
+    behind = queue.behind(block or Block(gpu="stream"))
+    return Sighting(
+        seat,
+        queue.counts,
+        queue.messages,
+        tuple(queue.native),
+        tuple(queue.operations),
+        tuple(map(tuple, queue.streams.values())),
+        tuple(sorted(behind)),
+        bool(block and behind),
+        where,
+        queue.members,
+        tuple(tuple(queue.behind_work(work)) for work in works),
+    )
+
+
+def last_words(rank: CurrentRank) -> Sighting:
+    """For a rank that is ending its groups: as if it still waited for its last Gloo operations."""
+    if (seat := communicators.own_seat()) is None:
+        return Sighting()
+    queue = _Queue(seat, {})
+    made = [entry for entries, _, _ in list(ledger.lines) for entry in entries]
+    tried = [book.tried for book in ledger.books() if book.tried]
+    latest: dict[object, Call] = {}  # of each route, and of each group's collectives
+    for call in (Call(*entry) for entry in reversed([*made, *tried])):
+        latest.setdefault((call.book, call.message and (call.name, call.peer)), call)
+    on_gloo = (call for call in latest.values() if not call.book.is_nccl)
+    behind = [queue.add(call) for call in on_gloo if queue.is_counted(call.book)]
+    behind += queue.add_native(is_nccl=False)
+    where = frames.where(frames.stack_of(blocking.main_frame(rank)))
+    sighting = Sighting(seat, queue.counts, queue.messages, where=where)
+    last = tuple(queue.operations)
+    return sighting._replace(operations=last, behind=tuple(behind), members=queue.members)
+
+
+class _Queue:
+    def __init__(self, seat: int, status: Mapping[GroupKey, Status]) -> None:
+        self._seat = seat
+        self._books = {book: book.key for book in ledger.books() if book.key}
+        self._status = {
+            k: status.get(k) for book, k in self._books.items() if not book.is_in_graphs
+        }
+        self.counts = {key: _collectives(book) for book, key in self._books.items()}
+        self._named = {book: book.named for book in self._books}
+        self.messages = {
+            (key, name, None if peer is None else book.seats[peer]): count
+            for book, key in self._books.items()
+            for name, routes in book.messages.items()
+            for peer, count in list(routes.items())
+        }
+        self._lines = list(ledger.lines)  # which keeps the weak references, and so their ids
+        self.members: dict[GroupKey, tuple[int, ...]] = {}
+        self.native: list[tuple[GroupKey, int, int]] = []
+        self.operations: list[Operation] = []
+        self.streams: dict[object, list[int]] = defaultdict(list)
+        self._of_work: dict[int, list[int]] = {}  # by the id of its weak reference
+        self._awaited: set[int] = set()  # by a stream
+
+    def read_ledger(self, abandoned: int) -> None:
+        lines = self._lines
+        open_calls = {}
+        for index, (entries, work, _) in enumerate(lines):
+            calls = (Call(*entry) for entry in entries if self.is_counted(entry[0]))
+            is_dropped = work is None or work() is None
+            if found := [c for c in calls if not self._has_ended(c, is_dropped, abandoned)]:
+                open_calls[index] = found
+        for index in list(open_calls)[_ENDS:-_ENDS]:
+            del open_calls[index]
+        for index, (entries, work, stream) in enumerate(lines):
+            if index in open_calls:
+                self._hand_over(open_calls[index], work, stream)
+            elif not entries and id(work) in self._of_work:
+                self._await(self._of_work[id(work)], stream)
+
+    def is_counted(self, book: Book) -> bool:
+        return book in self._books and self.counts[self._books[book]] != UNCOUNTED
+
+    def _has_ended(self, call: Call, is_dropped: bool, abandoned: int) -> bool:
+        if not call.book.is_nccl:  # or else nobody can wait for it any more
+            since = self.counts[self._books[call.book]] - call.collectives
+            return is_dropped and (bool(call.message) or not 0 < since <= abandoned)
+        status = self._status.get(self._books[call.book])
+        if call.message or status is None:  # messages on other routes may have overtaken it
+            return False
+        # A number that may be a message's proves nothing: a later one can overtake it too.
+        return status.ended > max(call.collectives, call.book.transfers)
+
+    def _is_open(self, call: Call) -> bool:
+        """Whether NCCL's status proves it, although that mixes two numberings."""
+        book, key = call.book, self._books[call.book]
+        status, newest = self._status.get(key), (self.counts[key], book.transfers)
+        if status is None or status.queued not in newest:
+            return False
+        since = zip((call.collectives, call.transfers), newest, strict=True)
+        return not any(before < status.ended <= now for before, now in since)
+
+    def _hand_over(self, calls: list[Call], work: "ref[Any] | None", stream: int) -> None:
+        indexes = self._of_work[id(work)] = [self.add(call) for call in calls]
+        first = calls[0]
+        if first.book.is_nccl:
+            self.streams[stream] += indexes
+            # A communicator runs one kernel at a time. Single messages may have one for each peer.
+            peer = first.peer if first.message and len(calls) == 1 else None
+            self.streams[first.book, peer] += [*indexes, *(~index for index in indexes)]
+        if work is None:
+            self._await(indexes, stream)
+
+    def _await(self, indexes: list[int], stream: int) -> None:
+        self.streams[stream] += (~index for index in indexes)
+        self._awaited.update(indexes)
+
+    def add(self, call: Call, has_returned: bool = True) -> int:
+        book, key = call.book, call.book.key
+        assert key is not None
+        peer = None if call.peer is None else book.seats[call.peer]
+        needs: Literal["all", "peer", "nobody"] = "peer" if call.message else "all"
+        if book.is_nccl and peer is not None and has_returned and not self._is_open(call):
+            needs = self._least_need(call, peer)
+        if call.named < call.collectives and not call.message:
+            self.native.append((key, call.named, call.collectives))
+        self._name_members(book, key)
+        number = call.message or call.collectives + 1
+        self.operations.append(
+            Operation(key, call.name, number, call.size, peer, int(call.tag), needs, _place(call))
+        )
+        return len(self.operations) - 1
+
+    def _name_members(self, book: Book, key: GroupKey) -> None:
+        if key.size <= _SMALL_GROUP:
+            self.members[key] = tuple(book.seats)
+
+    def _least_need(self, call: Call, peer: int) -> Literal["all", "peer", "nobody"]:
+        if call.message:
+            return "nobody" if call.name == SEND else "peer"
+        if call.name in _FROM_ROOT:
+            return "nobody" if peer == self._seat else "peer"
+        return "all" if peer == self._seat else "nobody"
+
+    def add_native(self, is_nccl: bool) -> list[int]:
+        """The last collective of each group, where that is native code's."""
+        first = len(self.operations)
+        for book, key in self._books.items():
+            count, status = self.counts[key], self._status.get(key)
+            has_ended = status is not None and not book.transfers and status.ended >= count
+            if book.is_nccl == is_nccl and self._named[book] < count and not has_ended:
+                self.native.append((key, self._named[book], count))
+                self.operations.append(Operation(key, NATIVE, count))
+                self._name_members(book, key)
+        return list(range(first, len(self.operations)))
+
+    def behind(self, block: Block) -> Iterable[int]:
+        on_gpu = {i for i, each in enumerate(self.operations) if each.group.backend == "nccl"}
+        unreturned = [self._add_unreturned(c) for c in block.calls if self.is_counted(c.book)]
+        native_nccl, native_gloo = self.add_native(is_nccl=True), self.add_native(is_nccl=False)
+        if block.calls:
+            return unreturned
+        if block.work is not None:
+            return self.behind_work(block.work)
+        if block.new_group:
+            name, seats = block.new_group
+            key = GroupKey("", name, hash(seats), len(seats))
+            self.members |= {key: seats} if key.size <= _SMALL_GROUP else {}
+            self.operations.append(Operation(key, NEW_GROUP, 1))
+            return [len(self.operations) - 1]
+        behind = native_gloo if block.native else []
+        if block.gpu:
+            behind += [*native_nccl, *(on_gpu if block.gpu == "device" else self._awaited & on_gpu)]
+        return behind
+
+    def behind_work(self, work: Any) -> Iterable[int]:
+        return self._of_work.get(id(ref(work)), ())
+
+    def _add_unreturned(self, call: Call) -> int:
+        index = self.add(call, has_returned=False)
+        each = self.operations[index]
+        if call.message:
+            route = each.group, each.name, each.peer
+            self.messages[route] = max(each.number, self.messages.get(route, 0))
+        else:  # the count may have risen for it or not, and it is not native code's
+            self.counts[each.group] = max(each.number, self.counts[each.group])
+            self._named[call.book] = self.counts[each.group]
+        return index
+
+
+def _collectives(book: Book) -> int:
+    is_known = book.has_count and not book.is_uncounted and book.key not in communicators.miscounted
+    return book.count() - book.surplus if is_known else UNCOUNTED
+
+
+def _place(call: Call) -> str:
+    if (code := call.code) is None:
+        return ""
+    lines = (line for start, end, line in code.co_lines() if start <= call.offset < end)
+    return f"{os.path.basename(code.co_filename)}:{next(lines, 0)}"
