@@ -6,7 +6,7 @@ from signal import SIGKILL
 import pytest
 
 from harness import STOPPING
-from harness.marks import needs
+from harness.marks import long, needs
 
 pytestmark = pytest.mark.cold
 SUITE = """

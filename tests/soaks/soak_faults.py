@@ -218,7 +218,10 @@ def play(job, scenario, bystander):
         return "false failure"
     if re.search(OUR_CRASH, job.err):
         return "crash of ours"
-    if "wakeup fd" in job.err or (scenario.phase == "ready" and "Exception ignored" in job.err):
+    # As under torchrun, a rank's child then gets the launcher's Ctrl-C too, perhaps at its exit.
+    twice = "children" in scenario.workload and ("all", SIGINT) in [f[:2] for f in scenario.faults]
+    is_ignored = scenario.phase == "ready" and "Exception ignored" in job.err and not twice
+    if "wakeup fd" in job.err or is_ignored:
         return "exception ignored"
     return check_clean_up_and_blame(job, scenario, list(filter(None, hits.values())))
 
