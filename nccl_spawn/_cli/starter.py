@@ -10,7 +10,6 @@ from .._supervisor import variables
 from .._supervisor.rank_process import RankProcess, Started
 from .._system import terminal
 from .._system.interpreter import entry_code
-from .._system.scratch import scratch_folder
 from .children import Children
 from .logs import RankStreams
 from .plan import Plan
@@ -59,7 +58,7 @@ class Starter(NamedTuple):
         """Where `@record` writes. Empty, as torchrun's can be, if there is nowhere."""
         if logged := self.streams.path(spec.local_rank, "error.json"):
             return logged
-        folder = scratch_folder(spec.marker)
+        folder = spec.scratch_folder
         try:
             if spec.local_rank == 0:
                 os.mkdir(folder, 0o700)

@@ -58,8 +58,8 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
                 return _stop_for_rank(state, index, signum, now)
         case m.Taken(signum, True):  # also when asyncio has taken the wake-up descriptor
             return _stop_for_rank(state, index, signum, now)
-        case m.WantsAbort():
-            asking = state.ranks[index]._replace(wants_abort=m.Why("asked", state.number(index)))
+        case m.WantsAbort(reason):
+            asking = state.ranks[index]._replace(wants_abort=m.Why(reason, state.number(index)))
             return state.with_rank(index, asking), ()
         case m.Stack():
             return pictures.add(state, index, message), ()
@@ -125,7 +125,8 @@ def _record_work(rank: RankState, message: object, stopping: bool, now: float) -
             return rank._replace(teardown=active, final=final)
         case m.Marked(number, spoiled):
             if spoiled and not stopping:
-                rank = rank._replace(unfinished="own" if rank.teardown else "echo")
+                has_asked = rank.wants_abort and rank.wants_abort.reason == "asked"
+                rank = rank._replace(unfinished="own" if rank.teardown or has_asked else "echo")
             return rank._replace(marked=number, spoiled=rank.spoiled or spoiled)
         case m.Aborted():
             return rank._replace(aborted=True)

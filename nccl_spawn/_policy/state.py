@@ -86,6 +86,7 @@ class RankState(NamedTuple):
     expected: tuple[int, ...] = ()  # from us, and not yet heard
     signalled_at: float | None = None  # by the stop
     taken: bool = False
+    seen_saving: bool = False  # by its stack. A save may hold the GIL, and then tells us nothing
     handled: frozenset[int] = frozenset()  # by handlers of its own, which it may since have removed
     handled_at: float | None = None  # monotonic: its own handler last ran, before any stop
     reached_at: float | None = None  # monotonic: the stop reached the user's code

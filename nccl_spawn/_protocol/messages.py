@@ -50,6 +50,7 @@ class Spec(NamedTuple):
     hang_timeout: float | None = None
     extra_stops: frozenset[int] = frozenset()
     signals_groups: bool = False  # a stop's signal goes to the whole process group
+    scratch_folder: str = ""
 
 
 class RankFds(NamedTuple):
@@ -73,7 +74,7 @@ class Watch(NamedTuple):
 class Why(NamedTuple):
     """The reason for an abort or a cut."""
 
-    reason: Literal["stranded", "deadlocked", "grace", "asked", "lost", "orphaned"]
+    reason: Literal["stranded", "deadlocked", "grace", "asked", "failed", "lost", "orphaned"]
     rank: int | None = None  # the one that had to be freed
 
 
@@ -177,7 +178,7 @@ class Progress(NamedTuple):
     blocked: float | None = None  # seconds for which the main thread has been in one wait or call
     in_a_wait: bool = False  # that is torch.distributed's
     busy: bool = False  # work is queued on a GPU
-    saving: bool = False  # a distributed checkpoint is under way
+    saving: bool = False  # a save or an optimizer's update is under way
     threads_blocked: float | None = None  # the least, of the threads whose waits are listed
     # Its other threads: none can reach a group, one perhaps can, or one has already used a group.
     threads: Literal["idle", "busy", "in groups"] = "idle"
@@ -221,7 +222,7 @@ class Seen(NamedTuple):
 
 @record
 class Unwinding(NamedTuple):
-    """The exception in flight in destroy, or None once it has turned out to be handled."""
+    """The exception in flight in destroy, or None: the rank has recovered, also from an abort."""
 
     failure: Failure | None
 
@@ -245,7 +246,9 @@ class Teardown(NamedTuple):
 
 @record
 class WantsAbort(NamedTuple):
-    """It is ending its groups, and has waited long enough for their work."""
+    """It is ending its groups, and has waited long enough for their work. Or torch is."""
+
+    reason: Literal["asked", "failed"] = "asked"
 
 
 @record

@@ -8,6 +8,7 @@ the same locks, so every call that was told "no stop" is in the counts that it r
 import fcntl
 import mmap
 import os
+import posix  # `os` may be a fake file system's
 from collections.abc import Callable
 from functools import cached_property
 
@@ -49,6 +50,9 @@ class StepCounter:
 
     def publish(self, stop_at: int) -> None:
         self._words[0] = stop_at
+
+    def is_stopping(self) -> bool:
+        return any(posix.pread(self.fd, _WORD, abort_mark.SIZE))
 
     def is_last_call(self, local_rank: int, orphaned: Callable[[], bool]) -> bool:
         """Count a call of should_stop(), and answer it. With no supervisor, the answer is yes."""

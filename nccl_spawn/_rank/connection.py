@@ -45,6 +45,12 @@ class Connection:
                 return True
         return any(events & select.POLLHUP for _, events in tether.poll(0))
 
+    def has_stop_begun(self) -> bool:
+        """The supervisor says so here before it tells or signals anyone."""
+        with suppress(OSError):
+            return not self.detached and self.steps.is_stopping()
+        return False
+
     def close(self) -> None:
         """In a forked child."""
         if not self.detached:

@@ -13,7 +13,7 @@ from .waits import calls
 _OF_A_BACKEND = r"gloo/transport|Gloo connectFullMesh|ncclRemoteError"
 _OF_A_BACKEND += r"|NCCL (error|communicator was aborted)"
 _OF_ANY_SOCKET = r"Connection (closed|reset) by peer|Socket closed|Broken pipe"
-_COMMUNICATION_TYPES = {"DistBackendError", "DistNetworkError", "DistStoreError"}
+_COMMUNICATION_TYPES = {"DistBackendError", "DistNetworkError", "DistStoreError", "SpoiledRead"}
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:

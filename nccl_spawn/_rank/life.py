@@ -24,9 +24,11 @@ from .patches import (
     dead_streams,
     excepthook,
     exit_path,
+    gpu_reads,
     loop_watch,
     on_import,
     process_title,
+    return_watch,
     signal_handlers,
     unraisable_hook,
     wake_up,
@@ -50,10 +52,9 @@ def begin(spec: Spec, fds: RankFds, origin: Origin) -> CurrentRank:
     if connection.is_abandoned() or not send(Ready(thread.get_ident())):
         os._exit(1)
     os.environ.update(spec.environment)
-    pending = PendingException(send, _before_system_exit)
-    rank = current.rank = CurrentRank(
-        spec, connection, pending, MarkReader(connection, pending), origin
-    )
+    pending = PendingException(send, _before_system_exit, return_watch.install)
+    marks = MarkReader(connection, pending, _before_abort)
+    rank = current.rank = CurrentRank(spec, connection, pending, marks, origin)
     crash_dumps.install(connection.fds.dump)
     wake_up.install(rank)
     signal_handlers.install(rank)
@@ -132,6 +133,14 @@ def _before_system_exit() -> None:
     child_kills.install()
     if (rank := current.rank) and not rank.ended:
         loop_watch.install(rank.pending.is_being_handled, _end_resumed)
+
+
+def _before_abort() -> None:
+    try:
+        if current.rank:
+            gpu_reads.install(current.rank)
+    except Exception as error:  # the abort must go on, whatever the script has done to torch
+        current.warn(f"cannot keep wrong values on the GPU from being read: {error!r}")
 
 
 def _end_resumed(frame: FrameType) -> None:

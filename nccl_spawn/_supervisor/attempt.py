@@ -17,7 +17,7 @@ from .._system.guardian import Guardian, Label
 from .._system.pristine import time
 from .._system.process import Process, stat_fields
 from .._system.relay import Relay
-from .._system.scratch import remove_scratch
+from .._system.scratch import remove_scratch, scratch_folder
 from .._system.signals import NUDGE
 from .._system.sweep import Members, describe, is_worker, send_to_all, wait_until_gone
 from .._system.titles import command_line
@@ -90,6 +90,7 @@ class Attempt:
             hang_timeout=self._settings.hang_timeout,
             extra_stops=self._rules.extra_stops,
             signals_groups=self._rules.signals_groups,
+            scratch_folder=scratch_folder(self.guardian.marker),
         )
         rank = RankProcess(index, self._around)
         self._opened.callback(rank.close)

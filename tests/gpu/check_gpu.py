@@ -38,6 +38,7 @@ LIMIT, TESTS_LIMIT, EXPERIMENT_LIMIT, EXIT_WAIT = 455, 280, 40, 5  # seconds
 NOT_RUN = "not run: out of time"
 NEEDED = {"torch": "torch", "pytest": "pytest", "pytest_timeout": "pytest-timeout"}
 NEEDED |= {"setproctitle": "setproctitle", "cloudpickle": "cloudpickle", "numpy": "numpy"}
+NEEDED |= {"safetensors": "safetensors"}
 
 
 class Assumption(NamedTuple):
@@ -105,7 +106,7 @@ ASSUMPTIONS = [
 def run_tests(folder, simulated, seconds):
     """Return each test's name, result and time, and whether all ran and passed."""
     report = folder / "tests.xml"
-    argv = [sys.executable, "-m", "pytest", "-m", "gpu", "tests/gpu", "-q", "--tb=short"]
+    argv = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short"]
     argv += [f"--junitxml={report}", f"--basetemp={folder / 'tests'}", "-p", "no:cacheprovider"]
     tests = subprocess.Popen([*argv, *["--simulate-gpu"] * simulated], cwd=ROOT, stdout=sys.stderr)
     try:

@@ -19,7 +19,6 @@ SLACK = 64 * 2**20
         ("cli", Fault("ddp.stuck", ctrl_c, 4, 130, nccl=True)),
         ("start", Fault("ddp.stuck_in_three", sigterm, 4, 143, nccl=True)),
         ("cli", Fault("ddp.unmatched_and_raises", release, 6, 1, nccl=True)),
-        ("cli", Fault("ddp.saves_behind_stuck_collective", sigterm, 7, 143, None, nccl=True)),
         ("start", Fault("ddp.raises", release, 8, 1, nccl=True)),
         ("cli", Fault("ddp.segfaults", release, 8, 139, (0,), nccl=True)),
         ("cli", Fault("ddp.stuck", kill_launcher, 7, 137, nccl=True)),
@@ -33,9 +32,8 @@ def test_a_fault_ends_well_and_the_memory_comes_back(launch, gpu, entry, fault):
     assert before is None or hardware.used_memory() > before + 2 * 2**30
     fault.apply(job)
     assert job.end(STOPPING) == fault.status, job
-    if fault.cleaned is not None:  # else it depends on whether this torch.save holds the GIL
-        assert job.ranks("finally") == list(fault.cleaned), job
-        CHECKS[fault.workload](job, entry)
+    assert job.ranks("finally") == list(fault.cleaned), job
+    CHECKS[fault.workload](job, entry)
     if before is not None and fault.inject is kill_launcher:  # nobody waits for the driver
         until(lambda: hardware.used_memory() < before + SLACK, "the memory", STOPPING)
     elif before is not None:

@@ -80,7 +80,7 @@ FAULTS = [
     Fault("ddp.slow_step", ctrl_c, 6, 130, nccl=True),
     Fault("plain.blocked", sigterm, 7, 143, (0,)),
     Fault("plain.holds_gil", sigterm, 7, 143, (0,)),
-    Fault("ddp.saves_behind_stuck_collective", sigterm, 7, 143, (0,), nccl=True),
+    Fault("ddp.saves_behind_stuck_collective", ctrl_c, 3, 130, nccl=True),
     Fault("ddp.saves_on_sigterm", sigterm, 8, 143),
     Fault("ddp.saves_on_sigterm", sigterm_all, 8, 143),
     Fault("ddp.raises", release, 8, 1),

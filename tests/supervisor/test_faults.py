@@ -7,7 +7,7 @@ import pytest
 
 from harness import ENTRIES, SHORT_GRACE, STOPPING
 from harness.faults import FAULTS, kill_group, kill_launcher, kill_pythons
-from harness.marks import TORCH, needs_backend
+from harness.marks import needs_backend
 
 
 def check_freed_by_abort(job, entry):
@@ -60,7 +60,6 @@ CHECKS = {
     "ddp.slow_step": check_not_aborted,
     "plain.blocked": check_killed,
     "plain.holds_gil": check_killed,
-    "ddp.saves_behind_stuck_collective": check_killed,
     "ddp.saves_on_sigterm": check_saved,
     "ddp.raises": check_raised,
     "ddp.raises_with_children": check_raised,
@@ -81,8 +80,6 @@ ROWS += [
 def test_fault(launch, request, entry, fault, network):
     env = {"JOB_BACKEND": "nccl", **request.getfixturevalue("sim")} if fault.nccl else {}
     env["NCCL_SIM_REMOTE_ERROR"] = network
-    if "saves_behind" in fault.workload and TORCH >= (2, 16):
-        pytest.skip("this torch.save releases the GIL, so the rank is freed")
     job = launch(entry, fault.workload, env=env)
     fault.apply(job)
     status = job.end(STOPPING)

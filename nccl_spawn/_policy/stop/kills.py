@@ -30,7 +30,8 @@ def _would_be_dead(state: State, rank: RankState, now: float) -> bool:
     progress = rank.progress
     can_be_freed = progress.busy or (progress.in_a_wait and rank.freed_at is None)
     is_late = now >= max(rank.signalled_at, rank.freed_at or 0) + UNTAKEN
-    return is_late and stops.is_unaware(state, rank) and not (can_be_freed or progress.saving)
+    is_saving = progress.saving or rank.seen_saving
+    return is_late and stops.is_unaware(state, rank) and not (can_be_freed or is_saving)
 
 
 def carry_out(state: State, now: float) -> Result:

@@ -6,6 +6,7 @@ nodes' parts too.
 """
 
 from ..._protocol.messages import Frame, Inspect, Stack
+from ..._protocol.writers import is_in_a_save
 from ..actions import Action, Dump, DumpLoaders, ReadDump, Result, Sample, Show, Tell
 from ..events import LoadersDumped, Sampled
 from ..outcome import Cause
@@ -47,6 +48,8 @@ def take(state: State, occasion: Occasion, now: float) -> Result:
 
 
 def add(state: State, index: int, stack: Stack) -> State:
+    if state.stop and is_in_a_save(stack.frames):
+        state = state.with_rank(index, state.ranks[index]._replace(seen_saving=True))
     if running := state.inspection:
         return state._replace(inspection=running._replace(stacks={**running.stacks, index: stack}))
     return state

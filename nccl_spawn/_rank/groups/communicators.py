@@ -18,6 +18,7 @@ from ..._system.pristine import thread, time
 from ..._system.threads import Flag, unlisted
 
 C10D = "torch.distributed.distributed_c10d"
+ABORT_HOOK = 0x6E63636C  # the number under which torch keeps ours
 
 aborted = False  # what aborted() answers
 spoiled = False  # NCCL work was outstanding at an abort, so tensors may be wrong
@@ -193,6 +194,13 @@ def being_destroyed(of: list[Any]) -> Iterator[None]:
         _destroyed_now.difference_update(ids)
 
 
+def remove_abort_hooks(of: Iterable[Any]) -> None:
+    """Before we end them. torch may call or free a hook on a thread that cannot get the GIL."""
+    for backend in (each for each in of if kind(each) == "nccl"):
+        with suppress(AttributeError, RuntimeError):
+            backend.unregister_abort_hook(ABORT_HOOK)
+
+
 def was_aborted(backend: Any) -> bool:
     return id(backend) in _aborted_backends
 
@@ -213,7 +221,16 @@ def keep_for_good(backend: Any) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
 
 
+def gpus_in_use() -> Iterator[int]:
+    torch = sys.modules["torch"]
+    return filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+
+
 def _abort_one(backend: Any) -> None:
+    # A new thread's device is 0. NCCL sets it again as it ends, which would make a context there.
+    if kind(backend) == "nccl":
+        with suppress(RuntimeError, StopIteration):
+            sys.modules["torch.cuda"].set_device(next(gpus_in_use()))
     # In this order: from torch 2.6, _shutdown still exists but is the graceful call.
     for name in ("abort", "_shutdown", "_abort"):
         if hasattr(backend, name):

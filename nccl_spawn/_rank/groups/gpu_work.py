@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from ..._system.pristine import thread, time
 from ..._system.threads import Flag, unlisted
-from .communicators import torch_version
+from .communicators import gpus_in_use, torch_version
 
 _CAPTURE_WAIT = 1.0
 
@@ -54,9 +54,9 @@ def join(seconds: float) -> bool:
 def _synchronize() -> None:
     cuda = sys.modules["torch.cuda"]
     with _probe_lock, suppress(RuntimeError):  # after a CUDA error there is nothing to wait for
-        for device in range(cuda.device_count()):
-            if is_capturing() or not sys.modules["torch"]._C._cuda_hasPrimaryContext(device):
-                continue
+        for device in gpus_in_use():
+            if is_capturing():
+                return
             if torch_version() >= (2, 2):
                 cuda.synchronize(device)
             else:  # there, synchronize holds the GIL

@@ -7,12 +7,14 @@ from types import FrameType
 from typing import Any
 
 from ..._protocol import frames
-from ..._protocol.messages import Aborted, Left, Teardown
+from ..._protocol.messages import Aborted, Left, Teardown, WantsAbort
 from ..._system.pristine import thread, time
 from ..._system.threads import unlisted
 from .. import current, failures
 from ..current import TICK, CurrentRank, warn
-from ..stop import freeing, saves
+from ..saves.threads import wait_for_saves
+from ..stop import freeing
+from ..stop.marking import DRAIN
 from ..waits import queued
 from . import communicators, gpu_work, sockets
 
@@ -49,7 +51,7 @@ def _destroying(rank: CurrentRank, whole: bool, failing: bool = False) -> Iterat
     shields = thread.get_ident() == rank.main_thread and not rank.pending.shielded
     if shields:
         rank.pending.shielded = True
-    saves.wait(rank, failing)
+    wait_for_saves(rank, failing)
     if whole:
         rank.destroying = True
         _take_leave(rank)
@@ -119,6 +121,7 @@ def _close(groups: list[Any], original: Callable[[], None]) -> None:
     # threads. An older torch's group keeps it, and deadlocks with a Gloo thread freeing a tensor.
     backends = communicators.backends(groups)
     aborted = any(map(communicators.was_aborted, backends))
+    communicators.remove_abort_hooks(backends)
     communicators.end_what_destroy_leaves(groups)
     groups.clear()  # so that destroy drops the last reference to each, as it does without us
     rank = current.rank
@@ -154,7 +157,37 @@ def at_exit(rank: CurrentRank, failing: bool) -> None:
         rank.send(Aborted())
 
 
-def _abort_for_shutdown(rank: CurrentRank | None, deadline: float) -> None:
+def before_own_abort(owner: Any) -> None:
+    """The script is about to abort this group or backend, whose kernels would still send."""
+    rank, own = current.rank, set(map(id, communicators.backends([owner])))
+    if rank is None or own.isdisjoint(map(id, communicators.live_nccl())):
+        return
+    deadline = time.monotonic() + rank.spec.shutdown_timeout
+    rank.pending.wants_abort = not rank.stopping
+    try:
+        if gpu_work.is_busy(rank.spec.abort_after):
+            _abort_in_whole_job(rank, deadline)
+            join_threads(deadline - time.monotonic())
+    finally:
+        rank.pending.wants_abort = False
+
+
+def before_torchs_abort() -> None:
+    """On torch's watchdog. Ours may be joining that, so wait only until the job knows."""
+    rank = current.rank
+    if rank is None or not communicators.live_nccl() or not gpu_work.is_stuck(DRAIN):
+        return
+    deadline, before = time.monotonic() + _ABORT_WAIT, rank.marks.read().begun
+    rank.pending.wants_abort = not rank.stopping
+    rank.send(WantsAbort("failed"), wait=False)
+    while rank.marks.read().begun == before and time.monotonic() < deadline:
+        time.sleep(0.005)
+    rank.marks.spoil()
+    rank.pending.wants_abort = False
+    rank.nudge()
+
+
+def _abort_in_whole_job(rank: CurrentRank | None, deadline: float) -> None:
     freeing.ask_for_abort(rank)
     while communicators.live_nccl() and time.monotonic() < deadline:
         time.sleep(0.005)
@@ -177,7 +210,7 @@ def shutdown(seconds: float) -> None:
         forgotten = communicators.forgotten_groups()
         nccl = communicators.live_nccl(communicators.groups() + forgotten)
         if nccl and gpu_work.is_busy(seconds / 2):
-            _abort_for_shutdown(rank, deadline)
+            _abort_in_whole_job(rank, deadline)
         gpu_work.free_graphs()
         communicators.end_what_destroy_leaves(set(forgotten) - set(communicators.groups()))
         closed = unlisted(_destroy_all)

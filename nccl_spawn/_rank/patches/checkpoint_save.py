@@ -1,4 +1,4 @@
-"""Lets a distributed checkpoint end before the stop raises, and begins none from wrong tensors."""
+"""Begins no distributed checkpoint from wrong values, and tells when all ranks are in one."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -7,9 +7,11 @@ from typing import Any
 from ..._system.pristine import thread
 from .. import current
 from ..groups import communicators
+from ..saves import in_progress, threads, wrong_values
 
-MODULE = "torch.distributed.checkpoint.state_dict_saver"
-PROCESS_MODULE = "torch.distributed.checkpoint._async_process_executor"  # from torch 2.7
+# From torch 2.7.
+THREAD_MODULE = "torch.distributed.checkpoint._async_thread_executor"
+PROCESS_MODULE = "torch.distributed.checkpoint._async_process_executor"
 
 
 def install(module: Any) -> None:
@@ -21,20 +23,32 @@ def install(module: Any) -> None:
 
     @wraps(save)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        rank = current.rank
-        _refuse_if_spoiled()
+        rank, given = current.rank, inspect.signature(save).bind(*args, **kwargs).arguments
+        _checked(given["state_dict"])
         if rank is None or thread.get_ident() != rank.main_thread:
             return save(*args, **kwargs)
-        given = inspect.signature(save).bind(*args, **kwargs).arguments
         try:
-            rank.pending.is_saving = _all_have_entered(given)
-            result = save(*args, **kwargs)
+            in_progress.have_all_entered = _all_have_entered(given)
+            return save(*args, **kwargs)
         finally:
-            rank.pending.is_saving = bool
-        rank.pending.deliver()
-        return result
+            in_progress.have_all_entered = bool
 
     module._save_state_dict = guarded
+
+
+def install_for_thread(module: Any) -> None:
+    """A thread that began only after a destroy would save its rank's part as a whole checkpoint."""
+    kind = module._ThreadBasedAsyncCheckpointExecutor
+    execute = kind.execute_save
+    if hasattr(execute, "__wrapped__"):
+        return
+
+    @wraps(execute)
+    def hand_over(*args: Any, **kwargs: Any) -> Any:
+        threads.handed_over.add(saving := execute(*args, **kwargs))
+        return saving
+
+    kind.execute_save = hand_over
 
 
 def install_for_process(module: Any) -> None:
@@ -51,8 +65,7 @@ def install_for_process(module: Any) -> None:
 
         def pass_on(_: Any) -> None:
             try:
-                _refuse_if_spoiled()
-                checked.set_result(staging.result())
+                checked.set_result(_checked(staging.result()))
             except Exception as error:
                 checked.set_exception(error)
 
@@ -61,16 +74,17 @@ def install_for_process(module: Any) -> None:
 
     @wraps(execute)
     def guarded(executor: Any, state: Any, **kwargs: Any) -> Any:
-        _refuse_if_spoiled()
-        state = once_checked(state) if isinstance(state, Future) else state
-        return execute(executor, state, **kwargs)
+        state = once_checked(state) if isinstance(state, Future) else _checked(state)
+        threads.handed_over.add(saving := execute(executor, state, **kwargs))
+        return saving
 
     kind.execute_save = guarded
 
 
-def _refuse_if_spoiled() -> None:
-    if current.rank and communicators.spoiled:
-        raise RuntimeError("not saved: an NCCL communicator was aborted under this rank's work")
+def _checked(state: Any) -> Any:
+    if rank := current.rank:
+        wrong_values.check(state, rank.marks.catch_up)
+    return state
 
 
 def _all_have_entered(given: dict[str, Any]) -> Callable[[], bool]:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from ..._system.pristine import time
 from ..current import CurrentRank
-from ..stop import saves
+from ..saves.threads import wait_for_saves
 from . import signal_handlers, wake_up
 
 _FLUSH = 2.0
@@ -30,7 +30,7 @@ def finish_users_work(rank: CurrentRank, failed: bool) -> None:
             util.Finalize(None, _forget_children, exitpriority=0)  # just before they are joined
     pending = rank.pending
     for step in steps:
-        saves.wait(rank, failed)
+        wait_for_saves(rank, failed)
         with suppress(KeyboardInterrupt, SystemExit):
             try:
                 pending.shielded, pending.joins_threads = False, step is join

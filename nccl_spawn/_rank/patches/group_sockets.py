@@ -7,6 +7,7 @@ from ..._protocol.messages import Joined
 from ..._system import descriptors
 from .. import current
 from ..groups import communicators, sockets
+from . import gpu_reads, other_aborts
 
 
 def install(c10d: Any) -> None:
@@ -22,10 +23,12 @@ def install(c10d: Any) -> None:
         if is_first and not rank.stopping:
             rank.pending.on_recovery()
             rank.marks.on_recovery()
+            gpu_reads.uninstall()
         before = descriptors.listed()
         made = make(*args, **kwargs)
         if name := c10d._world.pg_names.get(made[0]):
             sockets.note_group(str(name), descriptors.listed() - before)
+            other_aborts.install_for_group(made[0])
         if is_first:
             rank.send(Joined())
         return made

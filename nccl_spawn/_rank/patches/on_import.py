@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..._protocol.writers import DCP, OF_FILES
 from .. import current
 from ..groups import communicators
 from ..import_hook import AfterImport
@@ -16,7 +17,9 @@ from . import (
     helpers,
     loader_workers,
     operations,
+    other_aborts,
     store,
+    writers,
 )
 
 _PATCHES: dict[str, list[Callable[[Any], None]]] = {
@@ -25,9 +28,12 @@ _PATCHES: dict[str, list[Callable[[Any], None]]] = {
         group_sockets.install,
         batched_sends.install,
         operations.install,
+        other_aborts.install,
     ],
     "torch.distributed.rendezvous": [store.install],
-    checkpoint_save.MODULE: [checkpoint_save.install],
+    **{name: [writers.install] for name in OF_FILES},
+    DCP: [checkpoint_save.install],
+    checkpoint_save.THREAD_MODULE: [checkpoint_save.install_for_thread],
     checkpoint_save.PROCESS_MODULE: [checkpoint_save.install_for_process],
     cuda_graphs.MODULE: [cuda_graphs.install],
     loader_workers.MODULE: [loader_workers.install],

@@ -5,14 +5,15 @@ identity. No wrapper catches an error of torch's: a signal's handler would run i
 Ctrl-C would no longer replace the error of a peer that it has ended.
 """
 
-import sys
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
 from ..._protocol.sightings import BARRIER, RECV, SEND
+from ..reroute import hide_from_dynamo
 from ..waits import calls, ledger
 from ..waits.ledger import Method
+from . import other_aborts
 
 # By the name that we show: each method, and which argument has the size that all ranks must give.
 _COLLECTIVES: dict[str, dict[str, int | None]] = {
@@ -46,6 +47,7 @@ def install(c10d: Any) -> None:
         "send": partial(ledger.noting, SEND, 0),
         "recv": partial(ledger.noting, RECV, 0),
         "recv_anysource": partial(ledger.noting, RECV, None),
+        "abort": other_aborts.announcing,
         "monitored_barrier": _monitored,
         "_start_coalescing": _batch_start,
         "_end_coalescing": _batch_end,
@@ -56,7 +58,8 @@ def install(c10d: Any) -> None:
         calls.files.add(__file__)
         _wrap(c10d.ProcessGroup, makers)
         _wrap(c10d.Work, {"wait": ledger.noting_waits})
-        _hide_from_dynamo()
+        called = (each.__code__ for each in vars(ledger).values() if hasattr(each, "__code__"))
+        hide_from_dynamo((*calls.codes, *called))
 
 
 class _Inherited:
@@ -99,18 +102,6 @@ def _wrap(kind: Any, makers: dict[str, Callable[[Method], Method]]) -> None:
         spare(subclass)
 
     kind.__init_subclass__ = classmethod(on_subclass)
-
-
-def _hide_from_dynamo() -> None:
-    """After a graph break it would compile our frames, as it does any that it does not know."""
-    frames = sys.modules["torch"]._C._dynamo.eval_frame
-    called = (each.__code__ for each in vars(ledger).values() if hasattr(each, "__code__"))
-    for code in (*calls.codes, *called):
-        if hasattr(frames, "set_code_exec_strategy"):
-            skip = frames._FrameAction.SKIP
-            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-        else:
-            frames.skip_code(code)
 
 
 def _monitored(original: Method) -> Method:

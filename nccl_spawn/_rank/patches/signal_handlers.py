@@ -22,7 +22,7 @@ stops: set[int] = set(STOPS)  # and those that --signals-to-handle adds
 
 
 class _UsersHandler:
-    """Stands before a handler of the user's, which must not save tensors after an abort."""
+    """Stands before a handler of the user's, which must not save wrong values or half an update."""
 
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
@@ -31,8 +31,9 @@ class _UsersHandler:
         if rank := current.rank:
             dead_pipes.discard()
             rank.marks.catch_up()
-            rank.pending.on_handled(signum)
-        self.handler(signum, frame)
+            rank.pending.run_handler(partial(self.handler, signum, frame), signum, frame)
+        else:
+            self.handler(signum, frame)
 
 
 def install(rank: CurrentRank) -> None:

@@ -8,7 +8,6 @@ from ..._system.pristine import time
 from .. import current
 from ..current import CurrentRank, warn
 from ..groups import communicators, gpu_work, sockets
-from . import saves
 from .marking import DRAIN
 
 _NAMED = 4
@@ -17,6 +16,7 @@ _REASONS = {
     "deadlocked": "{who} waits for peers that cannot move either",
     "grace": "the grace is nearly over",
     "asked": "{who} is ending its groups with a collective unfinished",
+    "failed": "torch is about to, after an error or a timeout in NCCL",
     "lost": "another node is lost",
     "orphaned": "the launcher is gone",
 }
@@ -54,17 +54,12 @@ def abort_nccl(why: Why, spoiled: bool) -> None:
     keys, targets = communicators.counts(), communicators.live_nccl()
     if not targets:
         return
-    # Before the abort lets that thread read on.
-    lost = sockets.cut_gloo() if spoiled and saves.read_the_gpu(current.rank) else 0
     for backend in targets:
         communicators.keep_for_good(backend)
     communicators.abort(targets)
     effect = "tensors on the GPU may now hold wrong values"
     effect = effect if spoiled else "it had no work in flight, so its tensors are good"
     warn(f"aborted {_named('NCCL', of_backend('nccl', keys))}, since {_reason(why)}; {effect}")
-    if lost:
-        gloo = _named("Gloo", of_backend("gloo", keys))
-        warn(f"cut {gloo}, since a checkpoint was still copying those tensors")
 
 
 def cut(order: Cut) -> None:

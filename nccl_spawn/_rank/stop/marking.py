@@ -5,11 +5,12 @@ neither queues more work nor uses a value that it cannot trust.
 """
 
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from ..._protocol.abort_mark import Mark
-from ..._protocol.messages import Marked
+from ..._protocol.messages import Marked, Unwinding
 from ..._system.pristine import thread, time
 from .. import failures
 from ..connection import Connection
@@ -21,8 +22,10 @@ _HOLD = 1.0  # at each of a round's two steps. A peer that holds the GIL can mak
 
 
 class MarkReader:
-    def __init__(self, connection: Connection, pending: PendingException) -> None:
-        self._connection, self._pending = connection, pending
+    def __init__(
+        self, connection: Connection, pending: PendingException, on_spoiled: Callable[[], None]
+    ) -> None:
+        self._connection, self._pending, self._on_spoiled = connection, pending, on_spoiled
         self._main_thread = thread.get_ident()
         self.answered = self.carried_out = 0  # rounds
         self._counts: list[tuple[Any, int]] = []  # of each backend, when it was found idle
@@ -53,10 +56,13 @@ class MarkReader:
         self._pending.on_abort()
         communicators.aborted = communicators.spoiled = True
         self._spoiled_in, self._counts = self.answered, []
+        self._on_spoiled()
         self._connection.channel.send(Marked(self.answered, spoiled=True), wait=False)
 
     def on_recovery(self) -> None:
         """With no stop, the script has made a new default group, and answers for its tensors."""
+        if self.carried_out:
+            self._connection.channel.send(Unwinding(None))
         communicators.spoiled, self._counts = False, []
 
     @property

@@ -3,6 +3,7 @@
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 
 from ..._protocol.frames import module_of, outwards
@@ -10,7 +11,9 @@ from ..._protocol.messages import Failure, Raised, Taken, Unwinding
 from ..._system.pristine import time
 from .. import failures
 from ..groups import communicators
-from . import handling
+from ..saves import in_progress
+from ..saves.wrong_values import SpoiledRead
+from . import handling, postponing
 
 # An exception between one of these and its caller leaves a lock held, as a DataLoader's queue's.
 _LOCK_MODULES = {"threading", "multiprocessing.synchronize"}
@@ -34,7 +37,12 @@ def _has_mark(error: BaseException | None, mark: object) -> bool:
 
 
 class PendingException:
-    def __init__(self, send: Callable[[object], bool], before_exit: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        send: Callable[[object], bool],
+        before_exit: Callable[[], None],
+        watch_return: postponing.WatchReturn,
+    ) -> None:
         """`before_exit` is called just before we raise SystemExit."""
         self._send, self._before_exit = send, before_exit
         # The main thread is in our code. Others assign this, since a call could be interrupted.
@@ -42,10 +50,12 @@ class PendingException:
         self.signum: int | None = None  # the stop signal that our handler took
         self.handled_by_user: int | None = None  # the last that a handler of the user's took
         self.joins_threads = False  # the main thread does, at exit
-        self.is_saving: Callable[[], bool] = bool  # the main thread is, and must end that first
+        self.wants_abort = False  # the script or torch does, with no stop, so it may recover
         self.is_late = False  # nothing may delay the exception any longer
         self._interrupt = False
         self._exit = False  # NCCL was aborted, and the main thread has not been told
+        self._wrong_read = False  # it was blocked in a read of the GPU then
+        self._postponed = postponing.Postponed(watch_return, self.deliver)
         self._has_raised = self._has_failed = False
         self._acts_again = self._threads_are_idle = False
         self._delays = 0
@@ -54,7 +64,7 @@ class PendingException:
 
     @property
     def is_due(self) -> bool:
-        return self._interrupt or self._exit
+        return self._interrupt or self._exit or self._wrong_read or bool(self._postponed.steps)
 
     @property
     def has_stopped(self) -> bool:
@@ -79,12 +89,30 @@ class PendingException:
             self._interrupt = self.is_late = True
         self._acts_again = False
 
-    def on_handled(self, signum: int) -> None:
-        """A handler of the user's is about to run. A later signal may find it in its save."""
+    def run_handler(
+        self, handler: Callable[[], object], signum: int, frame: FrameType | None
+    ) -> None:
+        """Run one of the user's. A later signal may find it in its save.
+
+        It would save half an update, so it waits for one, as it does for any native call. A save
+        or a closure may take most of the grace, so there it runs, and only its exception waits.
+        """
         self.handled_by_user = signum
         self._send(Taken(signum, ours=False, at=time.monotonic()))
         if self._exit:
-            self.deliver()
+            self.deliver(frame)
+        is_first = not (self.is_late or self._postponed.steps)
+        if (call := in_progress.on_main_thread(frame) if is_first else None) is None:
+            handler()
+            return
+        if call.optimizer is None or call.has_closure:
+            try:
+                handler()
+                return
+            except BaseException as error:
+                handler = partial(_raise, error)
+        self._postponed.steps.append(handler)
+        self._postponed.until_end_of(call)
 
     def on_default_restored(self) -> None:
         """Our handler acts once. But a script that then sets the default means to die by it."""
@@ -94,7 +122,10 @@ class PendingException:
         self._threads_are_idle = True
 
     def on_abort(self) -> None:
-        self._exit = True
+        self._exit = self._exit or not self.wants_abort
+
+    def on_wrong_read(self) -> None:
+        self._wrong_read = True
 
     def on_swallowed(self, error: BaseException | None) -> None:
         """Python has dropped what we raised."""
@@ -135,7 +166,7 @@ class PendingException:
     def on_end(self, failed: bool) -> None:
         """After a failure its exit handlers are its clean-up, which a stop does not cut short."""
         self._has_failed = failed
-        self._interrupt = self._exit = False
+        self._interrupt = self._exit = self._wrong_read = False
 
     def deliver(self, frame: FrameType | None = None) -> None:
         """Raise what is due. If now is a bad moment, the watchdog's next nudge tries again."""
@@ -144,9 +175,15 @@ class PendingException:
             raise SystemExit
         if self.joins_threads:  # an abort is no reason to leave a thread's save behind
             self._exit = False
-        if self.shielded or not self.is_due or self._waits_for_clean_up():
+        was_reading, self._wrong_read = self._wrong_read, False
+        if self.shielded:
             return
-        if not self._exit and not self.is_late and self.is_saving():
+        if self.is_due and not was_reading and self._waits_for_call(frame):
+            return
+        self._postponed.run_steps()
+        if not self.is_due or self._waits_for_clean_up():
+            if was_reading:
+                raise SpoiledRead
             return
         if not self._exit and _is_at_lock(frame) and self._delays < _MOST_DELAYS:
             self._delays += 1
@@ -159,9 +196,18 @@ class PendingException:
             self.on_recovery()
         self._send(Raised(time.monotonic()))
         self._has_raised = True
+        postponing.abandon_archives()
         if not keyboard:
             self._before_exit()
         raise _marked(KeyboardInterrupt() if keyboard else SystemExit(128 + signum), _OURS)
+
+    def _waits_for_call(self, top: FrameType | None) -> bool:
+        """After an abort an update would go on with wrong values. A save lets none through."""
+        call = None if self.is_late else in_progress.on_main_thread(top)
+        if call is None or (self._exit and call.optimizer is not None):
+            return False
+        self._postponed.until_end_of(call)
+        return True
 
     def _waits_for_clean_up(self) -> bool:
         if self.is_late or not self._is_cleaning_up():
@@ -183,6 +229,11 @@ class PendingException:
         error = sys.exc_info()[1]
         has_destroyed = _has_mark(error, self._recoveries) or self.first_seen(error) is not None
         return has_destroyed or failures.is_communication(error)
+
+
+def _raise(error: BaseException) -> None:
+    postponing.abandon_archives()
+    raise error
 
 
 def _is_at_lock(top: FrameType | None) -> bool:

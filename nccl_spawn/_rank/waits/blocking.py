@@ -23,7 +23,7 @@ _COMMUNICATING = (
 # Under these, or in a call of one of these names, a thread that does not move waits for the GPU.
 _READING = (*_COMMUNICATING, communicators.C10D, "torch._tensor", "torch.cuda", "torch.accelerator")
 _READS = {"item", "tolist", "numpy", "cpu", "cuda", "to", "copy_", "nonzero", "synchronize"}
-_READS |= {"float", "int", "bool", "tensor", "as_tensor", "equal", "allclose"}
+_READS |= {"float", "int", "bool", "tensor", "as_tensor", "equal", "allclose", "_foreach_copy_"}
 _JOINING = ("threading", "concurrent.futures._base", "concurrent.futures.thread")
 _CALLEES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME"}
 
@@ -100,6 +100,16 @@ def block_of(rank: CurrentRank) -> Block | None:
             return block
     is_wait = calls.outside(top) is not top or module == "torch.futures"
     return Block() if is_wait or module.startswith("torch.distributed.") else None
+
+
+def is_at_a_read(top: FrameType) -> bool:
+    """Whether its call is one that reads from the GPU, or waits until that can be done."""
+    is_torchs = module_of(top).startswith("torch.") and top.f_code.co_name == "synchronize"
+    return is_torchs or _callee(top.f_code, top.f_lasti) in _READS - {"cuda"}
+
+
+def may_copy_in_place(top: FrameType) -> bool:
+    return _callee(top.f_code, top.f_lasti) in (None, "copy_", "_foreach_copy_")
 
 
 def call_name(rank: CurrentRank) -> str:

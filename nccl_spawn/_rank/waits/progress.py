@@ -12,7 +12,7 @@ from ..._system.pristine import time
 from ..current import CurrentRank
 from ..groups import communicators, gpu_work, sockets
 from ..groups.communicators import Status
-from ..stop import saves
+from ..saves import in_progress, threads
 from . import blocking, calls, ledger, other_threads, queued
 from .blocking import Block
 
@@ -25,6 +25,7 @@ class Reporter:
         self._is_first, self._was_busy = True, False
         self._ended: Counts = {}  # NCCL's counts, when the GPU was last seen idle
         self._last_seen: object = None
+        self._reads: dict[tuple[int, int], float] = {}  # by frame and place, since when
 
     def report(self) -> Progress:
         rank, now = self._rank, time.monotonic()
@@ -35,7 +36,7 @@ class Reporter:
         since = rank.draining_since or (None if rank.answered else self._ran_at)
         if since and top and (awaited := calls.awaited_work(top)):
             since = awaited[1]
-        saving = rank.pending.is_saving() or saves.are_under_way(rank)
+        saving = in_progress.on_main_thread(top) is not None or threads.are_saving(rank)
         where = frames.where(frames.stack_of(top))
         report = Progress(None, where, since and now - since, busy=busy, saving=saving)
         if communicators.C10D not in sys.modules:
@@ -55,12 +56,15 @@ class Reporter:
     def _with_waits(self, report: Progress, top: FrameType | None, now: float) -> Progress:
         rank = self._rank
         waiting = other_threads.waiting(rank.main_thread)
+        readers = self._readers(now, report.busy)
         # Even before it counts as blocked, since it takes two looks to see that Gloo is at rest.
         block = blocking.block_of(rank)
         in_a_wait = block is not None and report.blocked is not None
         threads_blocked = now - max(began for _, began in waiting.values()) if waiting else None
         if joined := waiting.get(blocking.awaited_thread(rank, top, waiting) or 0):
             block, report = Block(work=joined[0]), report._replace(blocked=threads_blocked)
+        elif reader := blocking.awaited_thread(rank, top, readers):
+            block, report = Block(gpu="device"), report._replace(blocked=now - readers[reader])
         elif report.busy and not (block and (block.calls or block.work is not None)):
             # A launch or the allocator can block as well as a read. Only the queue tells why.
             block = (block or Block())._replace(gpu="device")
@@ -73,10 +77,18 @@ class Reporter:
             sighting = sighting._replace(behind=())
         report = report._replace(sighting=sighting, in_a_wait=in_a_wait)
         report = report._replace(threads_blocked=threads_blocked if waiting else None)
-        if not sighting.behind or not other_threads.may_act(rank.main_thread, waiting):
+        blocked = waiting.keys() | readers.keys()
+        if not sighting.behind or not other_threads.may_act(rank.main_thread, blocked):
             return report
-        others = other_threads.tops(rank.main_thread).keys() - waiting.keys()
+        others = other_threads.tops(rank.main_thread).keys() - blocked
         return report._replace(threads="in groups" if ledger.threads & others else "busy")
+
+    def _readers(self, now: float, is_busy: bool) -> dict[int, float]:
+        """The other threads that stand at a read of the GPU, with since when."""
+        tops = other_threads.tops(self._rank.main_thread).items() if is_busy else ()
+        places = {i: (id(top), top.f_lasti) for i, top in tops if blocking.is_at_a_read(top)}
+        self._reads = {place: self._reads.get(place, now) for place in places.values()}
+        return {ident: self._reads[place] for ident, place in places.items()}
 
     def _is_at_rest(self, sighting: Sighting) -> bool:
         """Part of a Gloo collective can end without the rest, so nothing may have moved."""

@@ -136,14 +136,6 @@ def test_a_subgroup_that_is_destroyed_as_the_stop_begins_can_be_aborted(launch, 
     assert job.ranks("finally") == [0, 1], job
 
 
-def test_a_save_that_is_still_reading_the_gpu_is_not_completed(launch, ring):
-    job = launch("cli", "saves.thread_saves_from_the_gpu", 2, ["--shutdown-timeout=15"], env=ring)
-    ctrl_c(job.wait_for("ready").wait_for("writing"))
-    assert job.end(STOPPING) == 130
-    assert checkpoints.load(job.folder / "checkpoint") is None
-    assert "since a checkpoint was still copying" in job.err
-
-
 def test_a_job_that_recovers_from_its_own_abort_succeeds_and_saves(launch, ring):
     job = launch("cli", "saves.recovers", env=ring)
     assert job.end() == 0, job

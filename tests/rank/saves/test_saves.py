@@ -51,6 +51,14 @@ def test_an_async_save_outlasts_a_stuck_backward(launch):
     checkpoints.assert_complete(job)
 
 
+@pytest.mark.skipif(TORCH < (2, 7), reason="needs async_save's executors")
+def test_an_async_save_does_not_begin_after_its_groups_have_gone(launch):
+    job = launch("cli", "saves.async_save_on_a_thread_that_is_slow_to_start")
+    ctrl_c(job.wait_for("starting"))
+    assert job.end(STOPPING) == 130
+    checkpoints.assert_complete(job)
+
+
 def test_a_cut_says_which_rank_which_group_and_why(launch):
     job = launch("cli", "ddp.deadlocks").wait_for_output("deadlock")
     ctrl_c(job)

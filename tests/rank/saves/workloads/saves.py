@@ -62,6 +62,18 @@ def async_save_on_the_default_group(rank):
         step_with_rank_one_absent()
 
 
+def async_save_on_a_thread_that_is_slow_to_start(rank):
+    def run(thread, original=threading.Thread.run):
+        emit("starting")
+        time.sleep(2 * rank)
+        original(thread)
+
+    with ddp.group():
+        group, threading.Thread.run = dist.new_group(), run
+        dcp.async_save(state(), checkpoint_id="checkpoint", process_group=group)
+        idle()
+
+
 def sync_save(rank):
     with ddp.group():
         dcp.save(state(), storage_writer=SlowWriter())
@@ -126,25 +138,6 @@ def saves_through_a_process(rank):
         finally:
             with suppress(Exception):
                 (saving if HOW else save(tensor, "last")).result()
-
-
-def thread_saves_from_the_gpu(rank):
-    class Writer(dcp.FileSystemWriter):
-        def write_data(self, plan, planner):
-            emit("writing")
-            planner.state_dict.update(state(tensor.cpu()))  # waits behind the stuck collective
-            emit("read") if rank == 0 else events.wait_for("read")
-            return super().write_data(plan, planner)
-
-    def save():
-        with suppress(BaseException):
-            dcp.save(state(tensor), storage_writer=Writer("checkpoint"), process_group=group)
-
-    with ddp.group():
-        group = dist.new_group(backend="gloo")
-        tensor = ddp.queue() if rank == 0 else ddp.one()
-        threading.Thread(target=save).start()
-        step_with_rank_one_absent(tensor.item)
 
 
 def recovers(rank):

@@ -1,0 +1,21 @@
+"""Calls a function as one frame of the main thread is left.
+
+By a profile function and not a trace function: one that raises is removed, and by then
+loop_watch.py has set its own.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+
+def install(frame: FrameType, on_leaving: Callable[[FrameType, bool], None]) -> None:
+    """`on_leaving` is told whether the frame has returned, as against raised."""
+    from dis import opname
+
+    def watch(now: FrameType, event: str, argument: object) -> None:
+        if now is frame and event == "return":
+            sys.setprofile(None)
+            on_leaving(now, opname[now.f_code.co_code[now.f_lasti]].startswith("RETURN"))
+
+    sys.setprofile(watch)

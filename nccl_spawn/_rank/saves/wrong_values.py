@@ -1,0 +1,95 @@
+"""Knows which tensors may hold wrong values, and refuses to save those."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..groups import communicators, gpu_work
+from . import tensors
+
+_ABORTED = "NCCL was aborted under this rank's work, so its GPU tensors may hold wrong values"
+_COPIED = "a tensor was being copied from the GPU when NCCL was aborted, and may hold wrong values"
+_HALF_UPDATED = "the stop had to interrupt optimizer.step(), so these tensors are of two steps"
+_QUEUED_COPIES = 10.0  # seconds that they get to land, once the abort has let them
+
+
+class SpoiledRead(RuntimeError):
+    """Like an error of the backend's, it is the echo of whatever has led to the abort."""
+
+    def __init__(self, text: str = f"not read: {_ABORTED}") -> None:
+        super().__init__(text)
+
+
+class _Suspect(NamedTuple):
+    tensor: Any  # held, so that its address is not reused
+    is_wrong: Callable[[], bool]
+    why: str
+
+
+_suspects: dict[int, list[_Suspect]] = {}  # by the address of their storage
+
+
+def _suspect(tensor: Any, is_wrong: Callable[[], bool], why: str) -> None:
+    if at := tensors.address(tensor):
+        _suspects.setdefault(at, []).append(_Suspect(tensor, is_wrong, why))
+
+
+def _changes(measure: Callable[[Any], object], tensor: Any) -> Callable[[], bool]:
+    before = measure(tensor)
+    return lambda: measure(tensor) != before
+
+
+def before_abort(is_copying_in_place: bool) -> None:
+    """A copy that waits behind the stuck work will fill a CPU tensor with garbage. Which one shows
+    only afterwards: a blocked copy raises its version, and a queued one changes pinned memory."""
+    summed = set()
+    for each in tensors.all_on_cpu():
+        if is_copying_in_place:
+            _suspect(each, _changes(tensors.version, each), _COPIED)
+        if each.is_pinned() and tensors.address(each) not in summed:
+            summed.add(tensors.address(each))
+            _suspect(each, _changes(tensors.checksum, each), _COPIED)
+
+
+def watch_update(optimizer: Any) -> Callable[[], None]:
+    """Call the result if the update does not end. It may have been stuck before it had begun."""
+    parts = vars(optimizer).get("param_groups"), vars(optimizer).get("state")
+    held = [each for each in tensors.within(parts) if hasattr(each, "is_inference")]
+    has_changed = [_changes(tensors.version, each) for each in held]
+
+    def on_cut_short() -> None:
+        for each in held if any(changed() for changed in has_changed) else ():
+            _suspect(each, partial(bool, True), _HALF_UPDATED)
+
+    return on_cut_short
+
+
+def forget() -> None:
+    _suspects.clear()
+
+
+def check(state: object, after_waiting: Callable[[], None]) -> None:
+    """Call before a file is opened for `state`. Raises if that may hold wrong values.
+
+    First it waits for the GPU, as the copy would, but with the old file still whole and without
+    the GIL, which torch.save's copy holds.
+    """
+    torch = sys.modules.get("torch")
+    may_be_stuck = torch and communicators.has_nccl(communicators.groups())
+    if torch is None or not (may_be_stuck or communicators.spoiled or _suspects):
+        return
+    found = list(tensors.within(state))
+    gpus = {each for each in map(tensors.device, found) if each.type == "cuda"}
+    if gpus and not communicators.spoiled:
+        for each in gpus:
+            torch.cuda.current_stream(each).synchronize()
+        after_waiting()
+    if gpus and communicators.spoiled:
+        raise RuntimeError(f"not saved: {_ABORTED}")
+    suspects = [s for at in set(map(tensors.address, found)) for s in _suspects.get(at, ())]
+    if suspects and communicators.spoiled:
+        gpu_work.is_busy(_QUEUED_COPIES)
+    for suspect in suspects:
+        if suspect.is_wrong():
+            raise RuntimeError(f"not saved: {suspect.why}")
