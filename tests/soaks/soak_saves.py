@@ -5,7 +5,8 @@
 
 Every sixth seed runs on simulated NCCL, which needs a CUDA build of torch. A job fails if a
 checkpoint that is marked complete does not hold the right values, or if a save is not complete
-although every rank had handed over its data and no rank died.
+although every rank had handed over its data and no rank died. It also fails if a file of
+torch.save, safetensors or NumPy does not load, or is not of one step with the right values.
 """
 
 import argparse
@@ -60,6 +61,9 @@ class Plan(NamedTuple):
     victim: int
     delay: float
     network: bool
+    writer: str = ""  # of a model's file, every few steps and in `finally`
+    optimizer: str = ""
+    by_rename: bool = False
 
 
 def draw(seed):
@@ -69,7 +73,7 @@ def draw(seed):
     habit = chance.choice(["none", "none", "handler", "should_stop"])
     # A signal to one rank that handles it is the script's own affair, and no stop.
     kinds = [each for each in FAULTS if (each, habit) != ("sigterm_rank", "handler")]
-    return Plan(
+    plan = Plan(
         seed,
         backend,
         chance.choices(list(ENTRIES), [10, 10, 1, 1])[0],
@@ -84,6 +88,45 @@ def draw(seed):
         chance.uniform(0, 4),
         chance.random() < 0.5,
     )
+    if chance.random() < 0.3:
+        return plan
+    plan = plan._replace(
+        writer=chance.choice(["torch", "torch", "safetensors", "savez", "np.save"]),
+        optimizer=chance.choice(["Adam", "SGD"]),
+        by_rename=chance.random() < 0.5,
+    )
+    if chance.random() < 0.3:
+        return plan
+    saves_at_once = habit == "handler" and chance.random() < 0.5
+    return plan._replace(kind="none", habit="handler saves" if saves_at_once else habit)
+
+
+def check_model_files(job, plan, right, counts):
+    from soaks.workloads import model_files  # which imports torch
+
+    if litter := [each.name for each in job.folder.glob(".*")]:
+        return f"litter: {litter}"
+    for rank in range(plan.nprocs):
+        paths = list(job.folder.glob(f"*model-{rank}.*"))
+        if plan.fault == "killed" and rank == plan.victim:  # no stop came before that kill
+            paths = [each for each in paths if plan.by_rename and "new" not in each.name]
+        elif not any(each.name.startswith("model") for each in paths):
+            return f"lost: rank {rank}'s model"
+        for path in paths:
+            try:
+                with _loading:
+                    step, total, *rows = model_files.read(plan.writer, path)
+                    right_rows = model_files.right_rows(plan.optimizer, right(0)[0])
+            except Exception as error:
+                return f"does not load: {path.name}, {error!r}"
+            if total != right(step[0]):
+                return f"wrong value: {path.name} holds {total} for step {step[0]}"
+            if rows not in right_rows:
+                return f"torn: {path.name} holds {[row[0] for row in rows]}"
+            counts["models"] += 1
+            counts["models written in the stop"] += path.stat().st_mtime > job.stopped_at
+    counts["saves refused"] += len(job.events("refused"))
+    return None
 
 
 def check(job, plan):
@@ -97,6 +140,8 @@ def check(job, plan):
         counts["files"] += 1
         if json.loads(path.read_text()) != right(int(path.name.split("-")[1])):
             return f"wrong value: {path.name} holds {path.read_text()}", counts
+    if plan.writer and (problem := check_model_files(job, plan, right, counts)):
+        return problem, counts
     complete = set()
     for path in job.folder.glob("step-*/.metadata"):
         step = int(path.parent.name.split("-")[1])

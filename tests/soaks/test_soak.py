@@ -49,7 +49,7 @@ def lost_or_wrong(seeds, sim=None):
         pytest.skip("needs async_save")
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda seed: soak_saves.run(seed, sim), seeds))
-    assert any(counts["completed in the stop"] for _, counts in results)
+    assert any(counts["models written in the stop"] for _, counts in results)
     return [problem for problem, _ in results if problem]
 
 

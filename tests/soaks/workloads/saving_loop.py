@@ -4,9 +4,11 @@ import json
 import os
 import random
 import signal
+import sys
 import time
 from pathlib import Path
 
+import model_files
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -37,11 +39,11 @@ class Writer(dcp.FileSystemWriter):
 
 
 def compute(step):
-    """The sum over the ranks of (rank + 1) * (step + 1)."""
+    """The sum over the ranks of (rank + 1) * (step + 1). On a GPU it is only queued."""
     tensor = torch.full((4,), (events.rank + 1.0) * (step + 1))
     tensor = tensor if ddp.BACKEND == "gloo" else tensor.cuda()
     dist.all_reduce(tensor)
-    return tensor.cpu()
+    return tensor
 
 
 def save_alone(step, tensor):
@@ -55,11 +57,21 @@ def fail_if_told():
 
 
 def trains(rank):
+    def save_model():
+        if model:
+            rows = [torch.full((4,), float(latest[0])), latest[1], *model.rows()]
+            model_files.write(PLAN["writer"], rows, f"model-{rank}", PLAN["by_rename"])
+
     signals, saving = [], None
+    model = PLAN["writer"] and model_files.Model(PLAN["optimizer"])
     is_over = nccl_spawn.should_stop if PLAN["habit"] == "should_stop" else lambda: signals
-    if PLAN["habit"] == "handler":
+    handlers = {
+        "handler": lambda *_: signals.append(1),
+        "handler saves": lambda *_: (save_model(), sys.exit(1)),
+    }
+    if handler := handlers.get(PLAN["habit"]):
         for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(signum, lambda *_: signals.append(1))
+            signal.signal(signum, handler)
     ddp.init()
     is_shared = ddp.BACKEND == "gloo" and PLAN["kind"] == "sync" and PLAN["seed"] % 2
     group = None if is_shared else dist.new_group(backend="gloo")
@@ -73,16 +85,23 @@ def trains(rank):
             # A long step puts a rank's collective near the moment of a neighbour's abort.
             pause = chance("step", step)
             time.sleep(pause.uniform(0.8, 1.6) if pause.random() < 0.15 else pause.uniform(0, 0.1))
-            tensor = compute(step)
-            save_alone(step, tensor)
+            latest = step, compute(step)
+            save_alone(step, tensor := latest[1].cpu())
+            model and model.update(tensor)
+            if step % PLAN["every"] == 0:
+                save_model()
             options = {"storage_writer": Writer(step), "process_group": group}
             if step % PLAN["every"] == 0 and PLAN["kind"] == "sync":
                 dcp.save({f"w{rank}": tensor}, **options)
-            elif step % PLAN["every"] == 0:
+            elif step % PLAN["every"] == 0 and PLAN["kind"] == "async":
                 saving and saving.result()
                 saving = dcp.async_save({f"w{rank}": tensor}, **options)
                 emit("staged", step=step)
     finally:
+        try:
+            save_model()
+        except RuntimeError as error:
+            emit("refused", why=str(error))
         if saving and PLAN["ending"] == "awaits":
             saving.result()
         if PLAN["ending"] != "leaves":
