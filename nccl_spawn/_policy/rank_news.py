@@ -97,7 +97,8 @@ def _record_signals(rank: RankState, message: object, stopping: bool, now: float
         case m.Audible(active):
             return rank._replace(audible=active)
         case m.Disconnected():  # from now on it is like a command that never ran our code
-            return rank._replace(mute=True, handlers=frozenset((*STOPS, *PASSED)), debugging=False)
+            handlers = frozenset((*STOPS, *PASSED))
+            return rank._replace(mute=True, muted_at=now, handlers=handlers, debugging=False)
     return rank
 
 

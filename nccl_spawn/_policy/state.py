@@ -73,6 +73,7 @@ class RankState(NamedTuple):
     child: int  # the one that it is, or runs below
     ready: bool = False  # its watchdog has started
     mute: bool = False  # it has no channel, or none any more
+    muted_at: float = float("-inf")
     cooperates: bool = False
     debugging: bool = False
     progress: Progress = Progress()

@@ -165,3 +165,11 @@ def test_the_last_step_is_one_that_no_node_has_reached():
         (2, a.SetLastStep(10))
     ]
     assert story.of_kind(a.Share)[-1].view.steps == 7
+
+
+@pytest.mark.parametrize(("closed_at", "cause"), [(5, 1), (1, 0)])
+def test_a_rank_that_was_already_exiting_is_not_taken_to_have_obeyed_the_stop(closed_at, cause):
+    """Its sockets close before it is reaped. One that closed ours long ago may have called exec."""
+    echo = [says(5.1, 0, m.Ended(BOOM._replace(at=5.1, communication=True))), exits(6, 0, 1)]
+    story = Story([*ready(0, 1), says(closed_at, 1, m.Disconnected()), *echo, exits(5.4, 1, 3)])
+    assert min(story.outcome.ranks, key=lambda each: each.blame).rank == cause

@@ -115,7 +115,8 @@ def send_the_stop(state: State, now: float) -> Result:
             actions.append(Send(index, stop.signum, "rest of group"))
         elif to_group:  # torchrun sends nothing here, so an upload with no handler goes on
             actions.append(Send(index, stop.signum, "handlers in group"))
-        if rank.alive and (rank.mute or not rank.ready):  # it will not say that it took it
+        # It will not say that it took it. But one whose channel has only just closed is exiting.
+        if rank.alive and (rank.mute or not rank.ready) and stop.at > rank.muted_at + SAME_SIGNAL:
             rank = rank._replace(reached_at=rank.reached_at or state.monotonic(now))
         rank = rank._replace(signalled_at=now if rank.signalled_at is None else rank.signalled_at)
         state = state.with_rank(index, rank)
