@@ -21,6 +21,10 @@ WRITERS: dict[str, Collection[str]] = {
     **OF_FILES,
     DCP: ["_save_state_dict"],  # below save and async_save, from torch 2.2
     "nccl_spawn._rank.patches.checkpoint_save": ["hand_over"],
+    # Each of these writes several files that belong together.
+    "transformers.modeling_utils": ["save_pretrained"],
+    "transformers.trainer": ["_save_checkpoint"],
+    "accelerate.accelerator": ["save_state"],
 }
 
 

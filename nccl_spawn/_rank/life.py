@@ -27,6 +27,7 @@ from .patches import (
     gpu_reads,
     loop_watch,
     on_import,
+    opened_files,
     process_title,
     return_watch,
     signal_handlers,
@@ -131,11 +132,13 @@ def finish(rank: CurrentRank, result: bytes | None = None) -> NoReturn:
 def _before_system_exit() -> None:
     """What runs from here on would not have run under torch's launchers."""
     child_kills.install()
+    opened_files.install()
     if (rank := current.rank) and not rank.ended:
         loop_watch.install(rank.pending.is_being_handled, _end_resumed)
 
 
 def _before_abort() -> None:
+    opened_files.install()
     try:
         if current.rank:
             gpu_reads.install(current.rank)
@@ -208,6 +211,8 @@ def _leave(rank: CurrentRank, code: int) -> NoReturn:
 
 def _close_and_exit(rank: CurrentRank, code: int, at_once: bool = False) -> NoReturn:
     current.flush_streams()
+    if not at_once:
+        opened_files.drop_backups()
     teardown.at_exit(rank, failing=code != 0)
     nccl, store = rank.has_used_nccl, rank.hosts_store and rank.spec.keep_store
     if (nccl or store) and rank.send(Holding(nccl, store)):

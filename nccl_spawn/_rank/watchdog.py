@@ -3,11 +3,12 @@
 from .._protocol.messages import Abort, Aborted, Cut, Inspect, Late, Look, Release, Watch
 from .._system import dead_pipes
 from .._system.pristine import time
-from .current import TICK, CurrentRank
+from .current import TICK, CurrentRank, warn
 from .groups import communicators, gpu_work, sockets
+from .saves import in_progress
 from .stop import freeing, lingering
 from .stop.orphan import Orphan
-from .waits import progress, pulse
+from .waits import blocking, progress, pulse
 
 
 class Watchdog:
@@ -48,6 +49,9 @@ class Watchdog:
         if isinstance(message, Watch):
             rank.stopping = True
         elif isinstance(message, Late):
+            call = in_progress.on_main_thread(blocking.main_frame(rank))
+            if call and call.optimizer is None and rank.pending.is_due:
+                warn("the grace is nearly over, so its save is interrupted, and is not whole")
             rank.pending.is_late = True
         elif isinstance(message, Release):
             rank.released.set()

@@ -1,4 +1,7 @@
-"""A job's temporary folder. Its name follows from the marker, so that the guardian knows it."""
+"""A job's temporary folder. Its name follows from the marker, so that the guardian knows it.
+
+It also lists the hidden folders that ranks make beside a checkpoint, in case they are killed.
+"""
 
 import os
 from contextlib import suppress
@@ -11,14 +14,27 @@ def scratch_folder(marker: Marker) -> str:
 
 
 def litter_prefix(folder: str) -> str:
-    """How the name of a folder that the job makes elsewhere begins."""
+    """How the name of such a hidden folder begins."""
     return f".{os.path.basename(folder)}-"
 
 
-def note_litter(folder: str, path: str) -> None:
-    """Have that folder removed at the job's end, in case its maker is killed."""
+def note_litter(folder: str, hidden: str) -> None:
     os.makedirs(folder, 0o700, exist_ok=True)
-    os.symlink(path, os.path.join(folder, os.path.basename(path)))
+    os.symlink(hidden, os.path.join(folder, os.path.basename(hidden)))
+
+
+def keep_backup(hidden: str, target: str, new: str) -> None:
+    """Put `new` in the target's place. If `hidden` is left to us, we put the old file back."""
+    os.link(target, f"{hidden}/old")
+    os.link(new, f"{hidden}/new")
+    os.symlink(target, f"{hidden}/place")
+    os.replace(new, target)
+
+
+def restore_backup(hidden: str) -> None:
+    with suppress(OSError):
+        if os.path.samefile(f"{hidden}/new", place := os.readlink(f"{hidden}/place")):
+            os.replace(f"{hidden}/old", place)
 
 
 def remove_scratch(marker: Marker) -> None:
@@ -26,9 +42,9 @@ def remove_scratch(marker: Marker) -> None:
         import shutil
 
         with suppress(OSError):
-            for name in os.listdir(folder):
-                if name.startswith(litter_prefix(folder)):
-                    # By the link's own name, so that no link can lead us to anything else.
-                    place = os.path.dirname(os.readlink(os.path.join(folder, name)))
-                    shutil.rmtree(os.path.join(place, name), ignore_errors=True)
+            # Anyone can make a folder of that name, and so choose where its links lead.
+            names = os.listdir(folder) if os.lstat(folder).st_uid == os.geteuid() else ()
+            for name in (each for each in names if each.startswith(litter_prefix(folder))):
+                restore_backup(hidden := os.readlink(os.path.join(folder, name)))
+                shutil.rmtree(hidden, ignore_errors=True)
         shutil.rmtree(folder, ignore_errors=True)

@@ -18,6 +18,7 @@ from . import (
     loader_workers,
     operations,
     other_aborts,
+    signal_handlers,
     store,
     writers,
 )
@@ -40,6 +41,7 @@ _PATCHES: dict[str, list[Callable[[Any], None]]] = {
     "multiprocessing.process": [helpers.install_for_start],
     "multiprocessing.spawn": [helpers.install_for_spawn],
     "multiprocessing.util": [helpers.install_for_servers],
+    "torch._dynamo.eval_frame": [signal_handlers.install_for_dynamo],
     "pdb": [debugger.install],
 }
 

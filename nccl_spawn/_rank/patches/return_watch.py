@@ -9,13 +9,10 @@ from collections.abc import Callable
 from types import FrameType
 
 
-def install(frame: FrameType, on_leaving: Callable[[FrameType, bool], None]) -> None:
-    """`on_leaving` is told whether the frame has returned, as against raised."""
-    from dis import opname
-
+def install(frame: FrameType, on_leaving: Callable[[FrameType], None]) -> None:
     def watch(now: FrameType, event: str, argument: object) -> None:
         if now is frame and event == "return":
             sys.setprofile(None)
-            on_leaving(now, opname[now.f_code.co_code[now.f_lasti]].startswith("RETURN"))
+            on_leaving(now)
 
     sys.setprofile(watch)

@@ -15,6 +15,7 @@ from ..._system import dead_pipes
 from ..._system.signals import DUMP, NUDGE, SHOW, STOPS
 from .. import current
 from ..current import CurrentRank
+from ..reroute import hide_from_dynamo
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _replaced: dict[int, Any] = {}
@@ -50,6 +51,12 @@ def install(rank: CurrentRank) -> None:
         elif callable(handler) and signum in stops:
             _set_handler(signum, _UsersHandler(handler))
     _report_handlers(rank)
+
+
+def install_for_dynamo(module: Any) -> None:
+    """It would take a handler that interrupts a compiled function for part of that."""
+    handlers = _on_stop_signal, _on_nudge, _UsersHandler.__call__
+    hide_from_dynamo(each.__code__ for each in handlers)
 
 
 def uninstall() -> None:

@@ -44,6 +44,8 @@ def _write(
     path = os.fspath(target) if isinstance(target, str | os.PathLike) else None
     if not isinstance(path, str) or hasattr(target, "write") or not _is_in_a_stop(rank):
         return original(*args, **kwargs)
+    if original.__module__.startswith("safetensors.") and os.path.islink(path):
+        return original(*args, **kwargs)  # by its version it replaces the link, or writes through
     from ..saves.beside import beside
 
     with beside(path.removesuffix(ending) + ending, rank.spec.scratch_folder) as new:

@@ -7,9 +7,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from ..._system import scratch
+from ..._system import descriptors, scratch
 
-_DESCRIPTORS = ("/proc/", "/dev/fd/", "/dev/std")  # their holder would not see a new file
+_OF_DESCRIPTORS = ("/proc/", "/dev/fd/", "/dev/std")
 
 
 @contextmanager
@@ -20,39 +20,55 @@ def beside(path: str, scratch_folder: str) -> Iterator[str]:
     and NumPy goes by its ending.
     """
     with ExitStack() as made:
-        folder = None
+        hidden = None
         with suppress(OSError, ValueError):  # the writer will meet the same, and say so its own way
-            if _can_be_replaced(path, target := os.path.realpath(path)):
-                prefix = scratch.litter_prefix(scratch_folder)
-                folder = tempfile.mkdtemp(prefix=prefix, dir=os.path.dirname(target))
-                made.callback(shutil.rmtree, folder, ignore_errors=True)
-                scratch.note_litter(scratch_folder, folder)
-        if folder is None:
+            target, hidden = os.path.realpath(path), folder(path, scratch_folder, made)
+        if hidden is None:
             yield path
-        else:
-            yield (new := os.path.join(folder, os.path.basename(path)))
-            _replace(target, new)
+            return
+        yield (new := os.path.join(hidden, os.path.basename(path)))
+        copy_attributes(target, new)
+        try:
+            os.replace(new, target)
+        except OSError:  # it is a mount of its own, or another user's in a sticky folder
+            shutil.copyfile(new, target)
 
 
-def _can_be_replaced(path: str, target: str) -> bool:
-    if os.path.abspath(path).startswith(_DESCRIPTORS) or not os.path.basename(path):
+def folder(path: str, scratch_folder: str, made: ExitStack) -> str | None:
+    """Make a hidden one beside that file, if another file can take its place."""
+    if not _can_be_replaced(path):
+        return None
+    place = os.path.dirname(os.path.realpath(path))
+    hidden = tempfile.mkdtemp(prefix=scratch.litter_prefix(scratch_folder), dir=place)
+    made.callback(shutil.rmtree, hidden, ignore_errors=True)
+    scratch.note_litter(scratch_folder, hidden)
+    return hidden
+
+
+def _can_be_replaced(path: str) -> bool:
+    if os.path.abspath(path).startswith(_OF_DESCRIPTORS) or not os.path.basename(path):
         return False
     try:
         old = os.stat(path)
     except FileNotFoundError:
         return True
-    space = os.statvfs(target)  # with room for only one, the new one is what torchrun would keep
+    if not (stat.S_ISREG(old.st_mode) and os.access(path, os.W_OK)):
+        return False
+    space = os.statvfs(path)  # with room for only one, the new one is what torchrun would keep
     has_room = not space.f_blocks or space.f_bavail * space.f_frsize > old.st_size
-    return stat.S_ISREG(old.st_mode) and os.access(target, os.W_OK) and has_room
+    # Whoever has it open would not see a new file. An empty one is likely made for that purpose.
+    return has_room and old.st_size > 0 and not any(_is(fd, old) for fd in descriptors.listed())
 
 
-def _replace(target: str, new: str) -> None:
+def _is(fd: int, file: os.stat_result) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(os.fstat(fd), file)
+    return False
+
+
+def copy_attributes(old: str, new: str) -> None:
     with suppress(OSError):  # there may be no old file, or we may not give the new one away
-        old = os.stat(target)
-        os.chmod(new, stat.S_IMODE(old.st_mode))
-        os.chown(new, -1, old.st_gid)
-        os.chown(new, old.st_uid, -1)
-    try:
-        os.replace(new, target)
-    except OSError:  # it is a mount of its own, or another user's in a sticky folder
-        shutil.copyfile(new, target)
+        shutil.copystat(old, new)
+        os.utime(new)
+        os.chown(new, -1, os.stat(old).st_gid)
+        os.chown(new, os.stat(old).st_uid, -1)

@@ -29,8 +29,15 @@ def is_writer(frame: FrameType) -> bool:
     return frame.f_code.co_name in WRITERS.get(module_of(frame), ())
 
 
+def has_returned(frame: FrameType) -> bool:
+    """As against raised. Also true while a profile function is being told of that."""
+    from opcode import opname
+
+    return opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
 def on_main_thread(top: FrameType | None) -> InProgress | None:
-    stack = list(outwards(top))
+    stack = [f for f in outwards(top) if (is_writer(f) or _is_step(f)) and not has_returned(f)]
     saves = [f for f in stack if is_writer(f) and (module_of(f) != DCP or have_all_entered())]
     return _update(stack) or (InProgress(saves[-1]) if saves else None)
 
@@ -63,5 +70,6 @@ def _has_changed_nothing(step: FrameType) -> bool:
     torch's optimizers change weights only once they have taken up a `group` of them. Of any other
     we know nothing: SAM, for one, runs its closure on weights that it has displaced.
     """
-    is_torchs = module_of(step).startswith("torch.optim.")
-    return is_torchs and "group" in step.f_code.co_varnames and "group" not in step.f_locals
+    is_compiled = any(module_of(each).startswith("torch._dynamo.") for each in outwards(step))
+    given = step.f_locals if module_of(step).startswith("torch.optim.") and not is_compiled else {}
+    return bool(given.get("closure")) and "group" not in given

@@ -7,12 +7,14 @@ from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 _SAVED_BY_NAME = (type, ModuleType, FunctionType, MethodType, FrameType)
+_ATOMS = (int, float, str)
 
 
-def within(root: object) -> Iterator[Any]:
+def within(root: Any) -> Iterator[Any]:
     """Each tensor and storage that an object holds, at any depth."""
     torch = sys.modules["torch"]
     kinds = torch.Tensor, torch.UntypedStorage
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)  # one may be a tensor's view
     level, seen = [root], {id(root)}
     while level:
         yield from (each for each in level if issubclass(type(each), kinds))
@@ -20,7 +22,8 @@ def within(root: object) -> Iterator[Any]:
         ends = torch.Tensor, torch.nn.Parameter
         holders = [each for each in level if type(each) not in ends]
         holders = [each for each in holders if not issubclass(type(each), _SAVED_BY_NAME)]
-        inner = {id(each): each for each in filter(gc.is_tracked, gc.get_referents(*holders))}
+        inner = {id(each): each for each in gc.get_referents(*holders) if type(each) not in _ATOMS}
+        inner |= {id(each.base): each.base for each in level if type(each) is array}
         level = [each for key, each in inner.items() if key not in seen]
         seen.update(inner)
 

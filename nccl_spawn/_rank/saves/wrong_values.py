@@ -1,24 +1,42 @@
 """Knows which tensors may hold wrong values, and refuses to save those."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..._protocol.frames import module_of
+from ..._system.pristine import thread
+from .. import failures
 from ..groups import communicators, gpu_work
 from . import tensors
+from .in_progress import InProgress, has_returned
 
 _ABORTED = "NCCL was aborted under this rank's work, so its GPU tensors may hold wrong values"
 _COPIED = "a tensor was being copied from the GPU when NCCL was aborted, and may hold wrong values"
-_HALF_UPDATED = "the stop had to interrupt optimizer.step(), so these tensors are of two steps"
+_HALF_UPDATED = "optimizer.step() could not end, so these tensors are of two steps"
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 _QUEUED_COPIES = 10.0  # seconds that they get to land, once the abort has let them
+_refusals: Counter[int] = Counter()  # by thread
 
 
-class SpoiledRead(RuntimeError):
+class Refused(RuntimeError):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        _refusals[thread.get_ident()] += 1
+
+
+class SpoiledRead(Refused):
     """Like an error of the backend's, it is the echo of whatever has led to the abort."""
 
     def __init__(self, text: str = f"not read: {_ABORTED}") -> None:
         super().__init__(text)
+
+
+def refusals() -> int:
+    """How many this thread has met."""
+    return _refusals[thread.get_ident()]
 
 
 class _Suspect(NamedTuple):
@@ -52,17 +70,32 @@ def before_abort(is_copying_in_place: bool) -> None:
             _suspect(each, _changes(tensors.checksum, each), _COPIED)
 
 
-def watch_update(optimizer: Any) -> Callable[[], None]:
-    """Call the result if the update does not end. It may have been stuck before it had begun."""
-    parts = vars(optimizer).get("param_groups"), vars(optimizer).get("state")
-    held = [each for each in tensors.within(parts) if hasattr(each, "is_inference")]
+def watch_update(update: InProgress) -> None:
+    """Unless it returns, its tensors are wrong once one has changed. It may not have begun."""
+    held = _tensors_of(update.optimizer)
     has_changed = [_changes(tensors.version, each) for each in held]
 
-    def on_cut_short() -> None:
-        for each in held if any(changed() for changed in has_changed) else ():
-            _suspect(each, partial(bool, True), _HALF_UPDATED)
+    def is_half_done() -> bool:
+        return not has_returned(update.frame) and any(changed() for changed in has_changed)
 
-    return on_cut_short
+    for each in held:
+        _suspect(each, is_half_done, _HALF_UPDATED)
+
+
+def _tensors_of(optimizer: Any) -> list[Any]:
+    parts = vars(optimizer).get("param_groups"), vars(optimizer).get("state")
+    return [each for each in tensors.within(parts) if hasattr(each, "is_inference")]
+
+
+def _note_unshared_update() -> None:
+    """ZeRO updates its own part and then fetches the others', which fails if a peer has gone."""
+    from traceback import walk_tb
+
+    errors = failures.chain(sys.exc_info()[1])
+    for frame, _ in (step for error in errors for step in walk_tb(error.__traceback__)):
+        if (module_of(frame), frame.f_code.co_name) == (_ZERO, "_sync_params"):
+            for each in _tensors_of(frame.f_locals["self"]):
+                _suspect(each, partial(bool, True), _HALF_UPDATED)
 
 
 def forget() -> None:
@@ -75,6 +108,8 @@ def check(state: object, after_waiting: Callable[[], None]) -> None:
     First it waits for the GPU, as the copy would, but with the old file still whole and without
     the GIL, which torch.save's copy holds.
     """
+    if _ZERO in sys.modules and sys.exc_info()[1]:
+        _note_unshared_update()
     torch = sys.modules.get("torch")
     may_be_stuck = torch and communicators.has_nccl(communicators.groups())
     if torch is None or not (may_be_stuck or communicators.spoiled or _suspects):
@@ -86,10 +121,10 @@ def check(state: object, after_waiting: Callable[[], None]) -> None:
             torch.cuda.current_stream(each).synchronize()
         after_waiting()
     if gpus and communicators.spoiled:
-        raise RuntimeError(f"not saved: {_ABORTED}")
+        raise Refused(f"not saved: {_ABORTED}")
     suspects = [s for at in set(map(tensors.address, found)) for s in _suspects.get(at, ())]
     if suspects and communicators.spoiled:
         gpu_work.is_busy(_QUEUED_COPIES)
-    for suspect in suspects:
-        if suspect.is_wrong():
-            raise RuntimeError(f"not saved: {suspect.why}")
+    for is_wrong, why in {each.is_wrong: each.why for each in suspects}.items():
+        if is_wrong():
+            raise Refused(f"not saved: {why}")

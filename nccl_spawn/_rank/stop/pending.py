@@ -18,6 +18,7 @@ from . import handling, postponing
 # An exception between one of these and its caller leaves a lock held, as a DataLoader's queue's.
 _LOCK_MODULES = {"threading", "multiprocessing.synchronize"}
 _LOCK_STEPS = {"__enter__", "__exit__", "_release_save", "_acquire_restore"}
+_GUARDS = {("torch._dynamo.guards", "fn"), ("None", "guard")}  # Dynamo's, which drops their errors
 _OURS = "stop"
 _MOST_DELAYS = 5  # it may be waiting for that lock for good
 
@@ -185,6 +186,8 @@ class PendingException:
             if was_reading:
                 raise SpoiledRead
             return
+        if not (self.is_late or was_reading) and _is_in_a_guard(frame):
+            return
         if not self._exit and _is_at_lock(frame) and self._delays < _MOST_DELAYS:
             self._delays += 1
             return
@@ -196,7 +199,7 @@ class PendingException:
             self.on_recovery()
         self._send(Raised(time.monotonic()))
         self._has_raised = True
-        postponing.abandon_archives()
+        postponing.abandon_save()
         if not keyboard:
             self._before_exit()
         raise _marked(KeyboardInterrupt() if keyboard else SystemExit(128 + signum), _OURS)
@@ -232,8 +235,12 @@ class PendingException:
 
 
 def _raise(error: BaseException) -> None:
-    postponing.abandon_archives()
+    postponing.abandon_save()
     raise error
+
+
+def _is_in_a_guard(top: FrameType | None) -> bool:
+    return any((module_of(frame), frame.f_code.co_name) in _GUARDS for frame in outwards(top))
 
 
 def _is_at_lock(top: FrameType | None) -> bool:

@@ -6,40 +6,36 @@ from types import FrameType
 
 from ..._protocol.frames import module_of, outwards
 from ..saves import wrong_values
-from ..saves.in_progress import InProgress
+from ..saves.in_progress import InProgress, has_returned
 
-WatchReturn = Callable[[FrameType, Callable[[FrameType, bool], None]], None]
+WatchReturn = Callable[[FrameType, Callable[[FrameType], None]], None]
 
 
 class Postponed:
     def __init__(self, watch_return: WatchReturn, on_return: Callable[[FrameType], None]) -> None:
         self._watch_return, self._on_return = watch_return, on_return
-        self._frame: FrameType | None = None
-        self._on_cut_short: Callable[[], None] | None = None
+        self._update: FrameType | None = None
         self.steps: list[Callable[[], object]] = []  # of the user's handlers
 
     def until_end_of(self, call: InProgress) -> None:
-        if call.frame is not self._frame:
-            self._frame = call.frame
-            if call.optimizer is not None:
-                self._on_cut_short = wrong_values.watch_update(call.optimizer)
+        # With a closure it is cut short between two updates, as in a long LBFGS.
+        if call.optimizer is not None and not call.has_closure and call.frame is not self._update:
+            self._update = call.frame
+            wrong_values.watch_update(call)
         self._watch_return(call.frame, self._on_leaving)
 
     def run_steps(self) -> None:
         while self.steps:
             self.steps.pop(0)()
 
-    def _on_leaving(self, frame: FrameType, has_returned: bool) -> None:
-        on_cut_short, self._frame, self._on_cut_short = self._on_cut_short, None, None
-        if on_cut_short and not has_returned:
-            on_cut_short()
+    def _on_leaving(self, frame: FrameType) -> None:
         self.run_steps()
         # Else ours would take the place of the call's own error. The next nudge raises it.
-        if has_returned and frame.f_back:
-            self._on_return(frame.f_back)
+        if has_returned(frame):
+            self._on_return(frame)
 
 
-def abandon_archives() -> None:
+def abandon_save() -> None:
     """Call before raising. np.savez would close its half of an archive so that it loads."""
     for frame in outwards(sys._getframe()):
         is_savez = frame.f_code.co_name == "_savez" and module_of(frame).startswith("numpy.")

@@ -36,8 +36,10 @@ class Reporter:
         since = rank.draining_since or (None if rank.answered else self._ran_at)
         if since and top and (awaited := calls.awaited_work(top)):
             since = awaited[1]
-        saving = in_progress.on_main_thread(top) is not None or threads.are_saving(rank)
-        where = frames.where(frames.stack_of(top))
+        call, where = in_progress.on_main_thread(top), frames.where(frames.stack_of(top))
+        if call and where:
+            where += ", in a save" if call.optimizer is None else ", in optimizer.step()"
+        saving = call is not None or threads.are_saving(rank)
         report = Progress(None, where, since and now - since, busy=busy, saving=saving)
         if communicators.C10D not in sys.modules:
             return report._replace(sighting=Sighting())

@@ -11,7 +11,7 @@ import pytest
 
 from harness import CLI, STOPPING, command
 from harness.faults import ctrl_c, kill_launcher, release, sigterm
-from harness.marks import ONE_ENTRY, long, peer
+from harness.marks import ONE_ENTRY, TORCH, needs, peer
 
 FILES = {"savez": "checkpoint.npz", "np.save": "checkpoint.npy"}
 LONG_GRACE = {"NCCL_SPAWN_SHUTDOWN_TIMEOUT": "150"}
@@ -74,7 +74,29 @@ def test_an_update_that_outlasts_the_grace_is_interrupted_and_not_saved_if_half_
     job = alone("update_never_ends", how, grace=10)
     assert stop_inside(job, sigterm) == 143
     assert (b"old" in (job.folder / "checkpoint").read_bytes()) == (how == "makes progress"), job
-    assert ("not saved: the stop had to interrupt" in job.err) == (how == "makes progress"), job
+    assert ("not saved: optimizer.step() could not end" in job.err) == (how == "makes progress"), (
+        job
+    )
+
+
+def test_a_long_lbfgs_is_interrupted_late_and_can_be_saved(alone):
+    job = alone("lbfgs_never_ends", "", grace=10)
+    assert stop_inside(job, ctrl_c) == 130
+    assert is_whole(job.folder / "checkpoint"), job
+    assert ", in optimizer.step()." in job.err
+
+
+def test_an_update_that_zero_could_not_share_is_not_saved(launch):
+    job = launch("cli", "whole_files.zero_loses_its_peer")
+    assert job.end() == 3
+    assert b"old" in (job.folder / "checkpoint").read_bytes(), job
+
+
+@pytest.mark.skipif(TORCH < (2, 13), reason="calls a private function of torch's")
+def test_the_exception_is_not_lost_in_a_guard_of_dynamos(alone):
+    job = alone("is_in_a_guard", "")
+    assert stop_inside(job, sigterm) == 143
+    assert job.ranks("finally") == [0], job
 
 
 @pytest.mark.parametrize("how", ["sleeps", "deadlocks", "own, deadlocks"])
@@ -121,6 +143,7 @@ def test_an_archive_that_outlasts_the_grace_does_not_load(alone):
     assert stop_inside(job, sigterm) == 143
     assert [event["kind"] for event in job.events("caught")] == ["SystemExit"], job
     assert not zipfile.is_zipfile(job.folder / "checkpoint.npz")
+    assert "its save is interrupted" in job.err
 
 
 def with_an_old_file(job, name="checkpoint"):
@@ -128,7 +151,9 @@ def with_an_old_file(job, name="checkpoint"):
     return old
 
 
-@pytest.mark.parametrize("writer", ["torch", "legacy", "savez", "np.save", long("safetensors")])
+@pytest.mark.parametrize(
+    "writer", ["torch", "legacy", "savez", "np.save", "safetensors", "open file", "pickle"]
+)
 def test_a_save_that_is_killed_leaves_the_old_file(alone, writer):
     job = alone("saves_in_finally", f"{writer}, endless", grace=4)
     old = with_an_old_file(job, FILES.get(writer, "checkpoint"))
@@ -146,7 +171,7 @@ def test_so_does_one_whose_launcher_is_killed(alone, entry):
     assert (old.read_text(), litter(job.folder)) == ("old", [])
 
 
-@pytest.mark.parametrize("writer", ["torch", "savez"])
+@pytest.mark.parametrize("writer", ["torch", "savez", "pickle", "pickle, exits", "never closed"])
 def test_the_new_file_takes_the_old_ones_place_and_mode_behind_a_link(alone, writer):
     job = alone("saves_in_finally", writer)
     (job.wait_for("ready", 1).folder / "blobs").mkdir()
@@ -166,6 +191,32 @@ def test_with_no_stop_a_file_is_written_in_place(alone, launcher, writer):
     release(job)
     assert job.end() == 0
     assert is_whole(old) and old.stat().st_ino == before
+
+
+def test_a_file_that_the_script_holds_open_is_written_in_place(alone):
+    with_an_old_file(job := alone("saves_in_finally", "held open"))
+    sigterm(job)
+    assert job.end(STOPPING) == 143
+    assert [event["is_new"] for event in job.events("read back")] == [True], job
+
+
+def test_safetensors_treats_a_link_as_it_does_with_no_stop(alone):
+    jobs = [alone("saves_in_finally", "safetensors") for _ in range(2)]
+    for job, end in zip(jobs, (release, sigterm), strict=True):
+        (job.folder / "checkpoint").symlink_to(with_an_old_file(job, "earlier"))
+        end(job)
+    assert [job.end(STOPPING) for job in jobs] == [0, 143]
+    assert len({(job.folder / "earlier").read_bytes() for job in jobs}) == 1
+
+
+@pytest.mark.clients
+@pytest.mark.parametrize("how", ["save_pretrained", "save_state"])
+def test_a_librarys_files_are_all_written(alone, how):
+    needs("transformers"), needs("accelerate")
+    job = alone("saves_through_a_library", how)
+    assert stop_inside(job, sigterm) == 143
+    last = "model.safetensors" if how == "save_pretrained" else "random_states_0.pkl"
+    assert (job.folder / "checkpoint" / last).exists() and not job.events("went on"), job
 
 
 def test_a_stop_does_not_change_the_bytes(alone):

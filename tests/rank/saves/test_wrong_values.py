@@ -45,7 +45,7 @@ def assert_refused(job, tried, writers):
 @cases("on a thread", "on the main thread")
 def test_no_writer_gets_a_spoiled_tensor(run, how):
     job = run("saves_after_the_abort", how)
-    assert_refused(job, job.events("tried"), ALL)
+    assert_refused(job, job.events("tried"), [*ALL, "open, torch.save", "open, pickle", "unclosed"])
     assert job.ranks("finally") == [1], job
 
 
@@ -70,8 +70,8 @@ def test_a_read_in_a_clean_up_that_the_stop_waits_for_gives_no_value(run):
 @cases("pinned", "copy", "slice")
 def test_a_snapshot_is_saved_unless_it_was_taken_behind_the_stuck_work(run, how):
     job = run("keeps_snapshots", how)
-    assert_refused(job, job.events("tried")[:4], GUARDED)
-    assert [(e["kept"], e["error"]) for e in job.events("tried")[4:]] == [(False, None)] * 4, job
+    assert_refused(job, job.events("tried")[:5], [*GUARDED, "numpy.npy"])
+    assert [(e["kept"], e["error"]) for e in job.events("tried")[5:]] == [(False, None)] * 4, job
     assert [event["value"] for event in job.events("loaded")] == [5], job
 
 

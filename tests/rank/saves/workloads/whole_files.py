@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -81,8 +82,17 @@ def one_step(params):
     if "closure" in HOW:
         return lambda: Pausing(params).step(meet_the_signal)
     if "compiled" in HOW:
-        optimizer = Pausing(params, torch._dynamo.disable(meet_the_signal))
-        return torch.compile(lambda: optimizer.step(), backend="eager")
+
+        def backend(graph, inputs):
+            """Pauses a graph of Adam's after its first change of a weight."""
+            changes = [node for node in graph.graph.nodes if "addcdiv_" in str(node.target)]
+            for node in changes[:1]:
+                with graph.graph.inserting_after(node):
+                    graph.graph.call_function(meet_the_signal)
+            graph.recompile()
+            return graph
+
+        return torch.compile(torch.optim.Adam(params, lr=1).step, backend=backend)
     return (Uninitialised if "uninitialised" in HOW else Pausing)(params).step
 
 
@@ -118,6 +128,44 @@ def update_never_ends(rank):
             Pausing(params, pause).step()
         finally:
             save({"weights": [each.detach() for each in params]}, "checkpoint")
+
+
+def lbfgs_never_ends(rank):
+    def closure():
+        emit("inside")
+        time.sleep(0.1)
+        for each in params:
+            each.grad = torch.randn(1)
+        return torch.randn(())
+
+    params = weights()
+    try:
+        torch.optim.LBFGS(params, lr=0.01, max_iter=2000, tolerance_change=-1e30).step(closure)
+    except KeyboardInterrupt:
+        save({"new": params}, "checkpoint")
+
+
+def zero_loses_its_peer(rank):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    save("old", "checkpoint") if rank == 0 else None
+    ddp.init()
+    optimizer = ZeroRedundancyOptimizer(params := weights(), torch.optim.SGD, lr=1)
+    try:
+        os._exit(3) if rank else optimizer.step()
+    finally:
+        save(params, "checkpoint")
+
+
+def is_in_a_guard(rank):
+    """Dynamo's native code calls this, and takes any exception for a guard that has failed."""
+    guards = torch._C._dynamo.guards.RootGuardManager()
+    scope = {"pause": meet_the_signal}
+    exec("def guard(value): return bool(pause())", scope)
+    guards.add_lambda_guard(scope["guard"], ["pause"], None)
+    with clean_up():
+        guards.check(1)
+        idle()
 
 
 def closure_is_stuck(rank):
@@ -164,6 +212,17 @@ def write(pause, path="checkpoint"):
         savez(path, first=np.ones(1), new=Slow(pause))
     elif writer == "np.save":
         np.save(file=path, arr=Slow(pause))
+    elif writer == "held open":
+        with open(path, "rb") as file:
+            save({"new": Slow(pause)}, path)
+            emit("read back", is_new=b"new" in file.read())
+    elif writer == "pickle":
+        with open(path, "wb") as file:
+            pickle.dump({"new": Slow(pause)}, file)
+        "exits" in HOW and os._exit(1)
+    elif writer == "never closed":
+        ddp.kept.append(open(path, "wb"))  # noqa: SIM115
+        save({"new": Slow(pause)}, ddp.kept[-1])
     elif writer == "open file":
         with open(path, "wb") as file:
             save({"new": Slow(pause)}, file)
@@ -192,6 +251,18 @@ def saves(rank):
             idle()
         write(hold_the_gil if "GIL" in HOW else never_ends if "endless" in HOW else meet_the_signal)
         emit("went on")
+
+
+def saves_through_a_library(rank):
+    import accelerate
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1)
+    model, accelerator = transformers.GPT2Model(config), accelerate.Accelerator(cpu=True)
+    accelerator.prepare(model)
+    model.register_state_dict_pre_hook(lambda *_: meet_the_signal())
+    (model.save_pretrained if HOW == "save_pretrained" else accelerator.save_state)("checkpoint")
+    emit("went on")
 
 
 def saves_in_finally(rank):

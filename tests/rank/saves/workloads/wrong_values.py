@@ -27,9 +27,17 @@ class Holder:
         self.tensor = tensor
 
 
-def to_an_open_file(tensor, name):
+def through_a_buffer(tensor, name):
     torch.save(tensor, buffer := io.BytesIO())
     Path(name).write_bytes(buffer.getvalue())
+
+
+def opening_first(write):
+    def open_and_write(tensor, name):
+        with open(name, "wb") as file:
+            write(tensor, file)
+
+    return open_and_write
 
 
 GUARDED = {
@@ -40,11 +48,18 @@ GUARDED = {
 }
 WRITERS = {
     **GUARDED,
-    "buffer": to_an_open_file,
+    "buffer": through_a_buffer,
     "pickle": lambda tensor, name: Path(name).write_bytes(pickle.dumps(tensor.cpu())),
     "numpy.npy": lambda tensor, name: np.save(name, tensor.cpu().numpy()),
     "item": lambda tensor, name: Path(name).write_text(str(tensor.item())),
     "tolist": lambda tensor, name: Path(name).write_text(str(tensor.tolist())),
+}
+
+
+OPENED = {
+    "open, torch.save": opening_first(torch.save),
+    "open, pickle": opening_first(lambda tensor, file: (file.write(b"1"), tensor.cpu())),
+    "unclosed": lambda tensor, name: torch.save(tensor, open(name, "wb")),  # noqa: SIM115
 }
 
 
@@ -88,7 +103,9 @@ def on_threads(*works):
 
 def saves_after_the_abort(rank):
     def save_all():
-        for name, write in WRITERS.items():
+        for name in OPENED:
+            Path(name).write_text("old")
+        for name, write in (WRITERS | OPENED).items():
             attempt(name, lambda name=name, write=write: write(tensor, name))
 
     begin(rank)
@@ -134,6 +151,7 @@ def keeps_snapshots(rank):
         bad.copy_(tensor, non_blocking=HOW == "pinned")
         torch.cuda.synchronize()
     finally:
+        attempt("numpy.npy", lambda: np.save("numpy.npy", bad.numpy()[:1]))
         for snapshot in (bad, good):
             for name, write in GUARDED.items():
                 attempt(name, lambda name=name, write=write, of=snapshot: write(of, name))
