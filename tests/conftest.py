@@ -55,7 +55,8 @@ def shared_folder(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def warm_parents(request, shared_folder):
-    if request.config.getoption("--cold") or SANDBOXED:
+    # On Python 3.13.0 the warm parent's forks lose signals, and crash as they exit.
+    if request.config.getoption("--cold") or SANDBOXED or sys.version_info >= (3, 13):
         return None
     is_worker = hasattr(request.config, "workerinput")
     return WarmParents(shared_folder, os.getppid() if is_worker else os.getpid())

@@ -28,6 +28,7 @@ def import_all():
     for name in TORCHS:
         import_module(f"torch{name}")
     import_module("psutil")
+    import_module("multiprocessing.resource_tracker")  # which an older torch does not
     for folder in OURS:
         package = import_module(f"nccl_spawn.{folder}")
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):

@@ -274,6 +274,7 @@ def test_where_no_second_file_can_be_made_the_save_is_kept(spawn, case):
     assert job.ranks("saved") == [0] and is_whole(job.folder / "kept"), job
 
 
+@pytest.mark.skipif(TORCH < (2, 6), reason="this torch cannot compile around torch.save")
 def test_the_functions_look_as_they_did(spawn, write):
     script = write("""
         import inspect, pickle, numpy, torch
