@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from signal import SIGINT
 
-from common import heading, job, row, spread
+from common import ROOT, heading, job, row, spread
 from harness import CLI, command
 
 CALLS = """
@@ -78,3 +78,10 @@ def main(rounds):
                 )
                 each = 1000 * (statistics.median(starts) + statistics.median(stops)) / nprocs
                 row(nprocs, others, spread(starts), spread(stops), f"{each:.0f}")
+
+
+def of_saves():
+    heading("Save", "With no stop", "In a stop")
+    with job([*CLI, ROOT / "benchmarks/save_cost.py"]) as started:
+        assert started.end(600) == 0, started
+        print(started.out, end="")

@@ -13,7 +13,7 @@ import testing
 import visiting
 import watching
 
-PARTS = ["speed", "overhead", "endings", "watching", "jobs", "testing", "faults"]
+PARTS = ["speed", "overhead", "saves", "endings", "watching", "jobs", "testing", "faults"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -29,6 +29,8 @@ if "speed" in options.parts:
         speed.chart(ratios, options.chart)
 if "overhead" in options.parts:
     overhead.main(options.rounds)
+if "saves" in options.parts:
+    overhead.of_saves()
 if "endings" in options.parts:
     endings.main(options.rounds)
 if "watching" in options.parts:
