@@ -21,6 +21,7 @@ _AT_EACH_TICK = (
     stops.begin_if_due,
     kills.kill_if_asked,
     delivery.pass_signals,
+    other_nodes.agree_on_last_step,  # first, as the signal can end a step
     delivery.send_the_stop,
     deadlines.watch_closing,
     kills.mark_overdue,
@@ -34,7 +35,7 @@ _AT_EACH_TICK = (
     kills.carry_out,
     kills.release,
     remaining.sweep_if_due,
-    other_nodes.agree_on_last_step,
+    other_nodes.agree_on_last_step,  # and before a sweep, during which there is no tick
     other_nodes.share,
     stops.notice_if_slow,
     stops.notice_the_rest,

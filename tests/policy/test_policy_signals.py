@@ -70,3 +70,9 @@ def test_a_signal_that_was_made_a_stop_is_sent_once():
     story = Story([(0, e.Signalled(SIGUSR1))], nprocs=1, extra_stops=frozenset([SIGUSR1]))
     assert story.of_kind(a.Send) == [a.Send(0, SIGUSR1)]
     assert story.outcome.exit_status == 128 + SIGUSR1
+
+
+def test_the_steps_are_counted_before_the_signal_can_end_one():
+    """Else a rank whose child it kills is told at its next call of should_stop() to go on."""
+    kinds = [type(each) for _, each in Story([STOP], 1, signals_groups=True).actions]
+    assert kinds.index(a.CountSteps) < kinds.index(a.Send)
