@@ -41,6 +41,8 @@ def _users_frames(top: FrameType) -> list[FrameType]:
     """From the script's innermost one. Below that, libraries seldom take the same way twice."""
     named = ((frame, frame.f_code.co_filename) for frame in outwards(top))
     kept = [(frame, file) for frame, file in named if not (is_ours(file) or is_standard(file))]
+    # Code that a library has generated is not the script's. The outermost is our `python -c`.
+    kept = [(frame, file) for frame, file in kept if file != "<string>" or not frame.f_back]
     first = next((index for index, (_, file) in enumerate(kept) if not is_library(file)), 0)
     return [frame for frame, file in kept[first:] if file != "<string>"]
 

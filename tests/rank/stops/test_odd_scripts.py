@@ -216,3 +216,14 @@ def test_huge_times_mean_for_ever(launch, entry):
     env = {f"NCCL_SPAWN_{name}": "1e300" for name in names}
     job = launch(entry, "ddp.shuts_down", env=env)
     assert (job.end(), job.err) == (0, ""), job
+
+
+@pytest.mark.cold
+def test_a_stop_in_code_that_a_library_has_generated_is_no_error(spawn, write):
+    script = """
+        import time
+        exec("print('ready', flush=True)\\nfor _ in range(6000): time.sleep(0.01)")
+    """
+    job = spawn([*CLI, write(script, "site-packages/tool.py")]).wait_for_output("ready")
+    job.signal(SIGTERM)
+    assert (job.end(STOPPING), job.err) == (143, "nccl_spawn: stopped by SIGTERM\n"), job
