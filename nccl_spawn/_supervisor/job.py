@@ -60,9 +60,8 @@ class Job:
         self._stopwatch, self._spares = Stopwatch(), Spares()
         self._faults = 0
         self._has_warned = False
-        self.jobs_socket = JobsSocket(
-            loop, proxy(self)
-        )  # a cycle would keep an error's frames alive
+        # A cycle would keep an error's frames alive.
+        self.jobs_socket = JobsSocket(loop, proxy(self))
 
     def paces(self) -> list[Pace]:
         return self._attempt.paces() if self._attempt else []

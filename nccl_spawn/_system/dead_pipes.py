@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from .descriptors import listed
+from .descriptors import open_on
 from .pristine import select
 
 
@@ -17,17 +17,9 @@ def discard() -> None:
     for fd, events in poll.poll(0):
         if events & (select.POLLERR | select.POLLHUP):
             with suppress(OSError):
-                for each in _copies(fd):
+                # Not standard input, which may be the same terminal.
+                for each in (fd, *open_on(os.fstat(fd)) - {0, 1, 2}):
                     silence(each)
-
-
-def _copies(fd: int) -> list[int]:
-    """With the descriptor itself, but not standard input, which may be the same terminal."""
-    dead, found = os.fstat(fd), [fd]
-    for each in listed() - {0, 1, 2}:
-        with suppress(OSError):
-            found += [each] * os.path.samestat(dead, os.fstat(each))
-    return found
 
 
 def silence(fd: int) -> None:

@@ -83,3 +83,13 @@ def listed() -> set[int]:
         posix.close(listings)
         return set(map(int, posix.listdir("/proc/self/fd"))) - {listings}
     return set()
+
+
+def open_on(file: os.stat_result) -> set[int]:
+    """This process's descriptors of that file."""
+    found = set()
+    for fd in listed():
+        with suppress(OSError):
+            if os.path.samestat(file, os.fstat(fd)):
+                found.add(fd)
+    return found

@@ -1,1 +1,1 @@
-"""Keeps checkpoints whole and right through a stop. docs/stopping.md has the promise."""
+"""Keeps checkpoints whole and right through a stop. docs/checkpoints.md has the promise."""

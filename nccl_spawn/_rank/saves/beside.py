@@ -57,13 +57,7 @@ def _can_be_replaced(path: str) -> bool:
     space = os.statvfs(path)  # with room for only one, the new one is what torchrun would keep
     has_room = not space.f_blocks or space.f_bavail * space.f_frsize > old.st_size
     # Whoever has it open would not see a new file. An empty one is likely made for that purpose.
-    return has_room and old.st_size > 0 and not any(_is(fd, old) for fd in descriptors.listed())
-
-
-def _is(fd: int, file: os.stat_result) -> bool:
-    with suppress(OSError):
-        return os.path.samestat(os.fstat(fd), file)
-    return False
+    return has_room and old.st_size > 0 and not descriptors.open_on(old)
 
 
 def copy_attributes(old: str, new: str) -> None:

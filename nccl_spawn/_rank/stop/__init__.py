@@ -1,1 +1,1 @@
-"""The rank's side of a stop: its exception, its aborts and cuts, and its saves."""
+"""The rank's side of a stop: its exception, and its aborts and cuts."""
