@@ -62,6 +62,11 @@ def is_live(group: Any) -> bool:
     return bool(_registry()) if group is None else group in _registry()
 
 
+def is_made(group: Any) -> bool:
+    """torch lists a new group before it lists the members."""
+    return group in sys.modules[C10D]._world.pg_group_ranks
+
+
 def forgotten_groups() -> list[Any]:
     """Groups that an old torch's destroy dropped without ending, and that someone still holds."""
     if C10D not in sys.modules or torch_version() >= (2, 4):

@@ -86,13 +86,14 @@ def open_books(group: Any) -> tuple[Book, Book, "ref[Any]"]:
         _torchs_files.add(getattr(sys.modules.get(module), "__file__", ""))
     made = {k.backend: Book(k, backend, group) for k, backend in communicators.keys(group).items()}
     other = next(iter(made.values()), None) or Book()
-    _books[number] = made.get("gloo", other), made.get("nccl", other), ref(group, close)
-    return _books[number]
+    own = made.get("gloo", other), made.get("nccl", other), ref(group, close)
+    return _books.setdefault(number, own)  # another thread may have opened them meanwhile
 
 
 def books() -> list[Book]:
     """Those of the live groups."""
-    found = (book for group in communicators.groups() for book in open_books(group)[:2])
+    whole = filter(communicators.is_made, communicators.groups())
+    found = (book for group in whole for book in open_books(group)[:2])
     return [book for book in dict.fromkeys(found) if book.key]
 
 

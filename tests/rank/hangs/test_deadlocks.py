@@ -174,7 +174,10 @@ def test_a_stop_sees_a_rank_that_is_stranded_in_an_nccl_message(launch, sim, how
     assert job.ranks("finally") == [0, 1]
 
 
-@pytest.mark.parametrize("how", ["kept", "dropped", "native", "half noted", "groups", "messages"])
+@pytest.mark.parametrize(
+    "how",
+    ["kept", "dropped", "native", "half noted", "groups", "first use", "half made", "messages"],
+)
 def test_a_deadlock_that_the_stop_itself_brings_about_does_not_cost_the_grace(launch, how):
     env = {"JOB_HOW": how, "NCCL_SPAWN_SHUTDOWN_TIMEOUT": "200"}
     job = launch("cli", "hangs.deadlocks_in_its_clean_up", env=env).wait_for("ready")

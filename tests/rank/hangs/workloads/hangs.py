@@ -128,6 +128,8 @@ def deadlocks_in_its_clean_up(rank):
     """Ctrl-C finds the ranks at different places, so what they do next does not match."""
     how = os.environ["JOB_HOW"]
     with ddp.group():
+        if how == "half made":
+            _look_while_each_group_is_made()
         groups, first = [dist.new_group(), dist.new_group()], dist.group.WORLD
         try:
             if rank == 0 and how in ("kept", "dropped"):
@@ -141,12 +143,42 @@ def deadlocks_in_its_clean_up(rank):
                 )
                 with cut_short, suppress(KeyboardInterrupt):
                     dist.broadcast(ones(), 0)
+            if how == "first use":
+                watchdog_has_come = _hold_the_watchdog_until_first_use(groups[rank])
             emit("ready")
             events.idle()
         finally:
             if how == "messages":
                 dist.recv(ones(), 1 - rank)
-            dist.barrier(groups[rank] if how == "groups" else None)
+            if how == "first use":
+                assert watchdog_has_come.wait(60)
+            dist.barrier(groups[rank] if how in ("groups", "first use", "half made") else None)
+
+
+def _look_while_each_group_is_made():
+    """As the watchdog may, when torch has listed the group but not yet its members."""
+    c10d, ledger = dist.distributed_c10d, sys.modules["nccl_spawn._rank.waits.ledger"]
+    make = c10d._new_process_group_helper
+    c10d._new_process_group_helper = lambda *a, **k: (make(*a, **k), ledger.books())[0]
+
+
+def _hold_the_watchdog_until_first_use(group):
+    """Both threads find that the ledger has no book of this group, and the watchdog ends last."""
+    ledger, has_come = sys.modules["nccl_spawn._rank.waits.ledger"], threading.Event()
+    keys, main = ledger.communicators.keys, threading.get_ident()
+
+    def slow_keys(asked):
+        is_opening = asked is group and sys._getframe(1).f_code.co_name == "open_books"
+        if is_opening and threading.get_ident() != main:
+            has_come.set()
+            deadline = time.monotonic() + 60
+            while id(group) not in ledger._books and time.monotonic() < deadline:
+                time.sleep(0.01)
+        return keys(asked)
+
+    ledger._books.pop(id(group), None)
+    ledger.communicators.keys = slow_keys
+    return has_come
 
 
 def cleans_up_with_one_that_is_freed_first(rank):
