@@ -41,7 +41,7 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         blame != Blame.NONE
         and not crashed
         and not rank.unfinished
-        and at >= _reached_at(state, rank)
+        and at >= reached_at(state, rank)
     ):
         blame = Blame.AFTER_STOP
     # A rank that went on to fail by itself did not do so where it was last seen.
@@ -73,7 +73,7 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
     )
 
 
-def _reached_at(state: State, rank: RankState) -> float:
+def reached_at(state: State, rank: RankState) -> float:
     """When the stop reached the user's code."""
     handled = rank.handled_at
     for cause in state.causes:

@@ -79,6 +79,7 @@ class RankState(NamedTuple):
     progress: Progress = Progress()
     waiting_since: float | None = None  # its main thread, by that report
     threads_wait_since: float | None = None
+    updates: frozenset[int] | None = None  # as in Updates
 
     # Signals
     handlers: frozenset[int] = frozenset()
@@ -161,6 +162,7 @@ class Peer(NamedTuple):
     is_blocked: bool = False  # its main thread, for `abort_after`
     is_still: bool = False  # and nothing else in it can make an operation
     is_unaware: bool = False  # it has no handler, and has yet to take the stop's signal
+    updates: frozenset[int] | None = None  # as in Updates, once it has been signalled
 
 
 class CpuUse(NamedTuple):
@@ -279,6 +281,7 @@ class State(NamedTuple):
     passing: tuple[tuple[int, float], ...] = ()
     from_terminal: frozenset[int] = frozenset()  # signals that the launcher's whole group has had
     has_killed_all: bool = False
+    has_told_level: bool = False
     rest: Rest | None = None
     closing_since: float | None = None
     inspection: Inspection | None = None

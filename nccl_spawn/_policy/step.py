@@ -10,7 +10,7 @@ from . import ending, other_nodes, rank_news
 from . import events as e
 from .actions import Action, Result, Tell
 from .state import Child, NodeView, RankState, State
-from .stop import abort_round, deadlines, delivery, freeing, kills, remaining, stops
+from .stop import abort_round, deadlines, delivery, freeing, kills, levelling, remaining, stops
 from .waits import hangs, pictures
 
 TICK = 0.02
@@ -25,6 +25,7 @@ _AT_EACH_TICK = (
     delivery.send_the_stop,
     deadlines.watch_closing,
     kills.mark_overdue,
+    levelling.tell,
     freeing.on_proof,
     freeing.when_late,
     freeing.after_an_error,

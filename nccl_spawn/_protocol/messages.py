@@ -105,6 +105,13 @@ class Late(NamedTuple):
 
 
 @record
+class Level(NamedTuple):
+    """Whether the stop has found all ranks on the same side of their optimizers' updates."""
+
+    are_level: bool
+
+
+@record
 class Release(NamedTuple):
     """The answer to Holding."""
 
@@ -160,6 +167,13 @@ class Raised(NamedTuple):
 
 
 @record
+class Updates(NamedTuple):
+    """How many each of its optimizers had made, when the stop interrupted the script."""
+
+    updates: frozenset[int]
+
+
+@record
 class Cooperates(NamedTuple):
     """The rank calls should_stop()."""
 
@@ -182,6 +196,7 @@ class Progress(NamedTuple):
     threads_blocked: float | None = None  # the least, of the threads whose waits are listed
     # Its other threads: none can reach a group, one perhaps can, or one has already used a group.
     threads: Literal["idle", "busy", "in groups"] = "idle"
+    updates: frozenset[int] | None = None  # as in Updates, while it waits for its peers
 
 
 @record

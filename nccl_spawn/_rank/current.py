@@ -41,6 +41,7 @@ class CurrentRank:
         self.stopping = False
         self.answered = True  # the main thread has run the handler of the last nudge
         self.nudge: Callable[[], None] = lambda: None  # has that thread deliver what is pending
+        self.are_level: bool | None = None  # as in Level
         self.cooperates = False
         self.debugging = False
 
@@ -62,6 +63,14 @@ class CurrentRank:
         """Whether it has had a signal that under torch's launchers would have ended it at once."""
         is_fatal = self.pending.signum not in (None, signal.SIGINT)
         return is_fatal and not self.cooperates and self.pending.handled_by_user is None
+
+    def is_in_a_stop(self) -> bool:
+        """The script can learn of it before the watchdog, by a signal or a peer's error."""
+        from .failures import is_communication
+
+        if self.stopping or self.pending.has_had_signal or self.connection.has_stop_begun():
+            return True
+        return is_communication(sys.exc_info()[1])
 
 
 rank: CurrentRank | None = None

@@ -1,6 +1,6 @@
 """The thread that answers the supervisor while the main thread is blocked."""
 
-from .._protocol.messages import Abort, Aborted, Cut, Inspect, Late, Look, Release, Watch
+from .._protocol.messages import Abort, Aborted, Cut, Inspect, Late, Level, Look, Release, Watch
 from .._system import dead_pipes
 from .._system.pristine import time
 from .current import TICK, CurrentRank, warn
@@ -53,6 +53,8 @@ class Watchdog:
             if call and call.optimizer is None and rank.pending.is_due:
                 warn("the grace is nearly over, so its save is interrupted, and is not whole")
             rank.pending.is_late = True
+        elif isinstance(message, Level):
+            rank.are_level = message.are_level
         elif isinstance(message, Release):
             rank.released.set()
         elif isinstance(message, Inspect):

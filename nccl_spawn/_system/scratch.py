@@ -23,18 +23,38 @@ def note_litter(folder: str, hidden: str) -> None:
     os.symlink(hidden, os.path.join(folder, os.path.basename(hidden)))
 
 
-def keep_backup(hidden: str, target: str, new: str) -> None:
-    """Put `new` in the target's place. If `hidden` is left to us, we put the old file back."""
-    os.link(target, f"{hidden}/old")
-    os.link(new, f"{hidden}/new")
-    os.symlink(target, f"{hidden}/place")
+def keep_backup(hidden: str, name: str, new: str) -> None:
+    """Put `new` in the place of that file beside `hidden`. If that is left to us, we undo this."""
+    target = os.path.join(os.path.dirname(hidden), name)
+    _link(target, f"{hidden}/old", name)
+    _link(new, f"{hidden}/new", name)
     os.replace(new, target)
 
 
+def restore_only_while(hidden: str, name: str) -> None:
+    """Once this file has been replaced, the backups are of no more use."""
+    _link(os.path.join(os.path.dirname(hidden), name), f"{hidden}/while", name)
+
+
+def _link(file: str, folder: str, name: str) -> None:
+    os.makedirs(folder, exist_ok=True)
+    os.link(file, os.path.join(folder, name))
+
+
 def restore_backup(hidden: str) -> None:
+    def listed(kind: str) -> list[tuple[str, str]]:
+        names = os.listdir(f"{hidden}/{kind}") if os.path.isdir(f"{hidden}/{kind}") else ()
+        return [(f"{hidden}/{kind}/{each}", f"{os.path.dirname(hidden)}/{each}") for each in names]
+
     with suppress(OSError):
-        if os.path.samefile(f"{hidden}/new", place := os.readlink(f"{hidden}/place")):
-            os.replace(f"{hidden}/old", place)
+        for kept, place in listed("while"):
+            if not os.path.lexists(place):  # killed as it was being replaced
+                os.link(kept, place)
+            if not os.path.samefile(kept, place):
+                return
+        for new, place in listed("new"):
+            if os.path.exists(place) and os.path.samefile(new, place):
+                os.replace(f"{hidden}/old/{os.path.basename(place)}", place)
 
 
 def remove_scratch(marker: Marker) -> None:

@@ -1,5 +1,6 @@
 """Starts a job's keeper as a fork of a process that has torch loaded: see warm_parent.py."""
 
+import fcntl
 import json
 import os
 import select
@@ -10,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .commands import TORCHRUN
-from .waiting import STARTUP, until
+from .waiting import STARTUP
 
 # These take effect as Python starts or as torch is loaded. LD_PRELOAD has a parent of its own.
 _TOO_EARLY = ["LD_LIBRARY_PATH", "TORCH_DISTRIBUTED_DEBUG"]
@@ -37,12 +38,13 @@ class WarmParents:
     def _connect(self, preloaded):
         # A socket's path must be short.
         address = f"/proc/self/fd/{self._folder}/warm-{Path(preloaded).name}"
-        with suppress(OSError), _socket() as listener:
+        with open(f"{address}.lock", "w") as lock, suppress(OSError), _socket() as listener:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             listener.bind(address)  # which succeeds only for the first to try
             listener.listen(256)
             self._start_parent(listener.fileno(), preloaded)
         connection = _socket()
-        until(lambda: connection.connect_ex(address) == 0, "the warm parent")
+        assert connection.connect_ex(address) == 0, "the warm parent has died: see the first error"
         return connection
 
     def _start_parent(self, fd, preloaded):

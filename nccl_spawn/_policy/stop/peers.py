@@ -1,6 +1,7 @@
 """What each rank of the job means to those that may wait for it, while a grace runs."""
 
 from ..._protocol.sightings import Sighting
+from .. import blame
 from ..state import Peer, RankState, State
 from ..waits import hangs
 from . import stops
@@ -18,8 +19,10 @@ def own(state: State, now: float) -> tuple[Peer, ...]:
 
 def _peer(state: State, number: int, rank: RankState, now: float) -> Peer:
     progress, sighting = rank.progress, rank.progress.sighting
+    updates = rank.updates if blame.reached_at(state, rank) <= state.monotonic(now) else None
+    updates = updates or (None if rank.signalled_at is None else progress.updates)
     if not rank.alive or (rank.left and not (progress.busy and sighting)):
-        return Peer(number, hangs.parting(rank), gone=True)
+        return Peer(number, hangs.parting(rank), gone=True, updates=updates)
     if rank.left and sighting:  # it waits for its GPU, and its last word on its counts is newer
         last = rank.left.sighting
         sighting = sighting._replace(counts=last.counts, messages=last.messages)
@@ -30,7 +33,7 @@ def _peer(state: State, number: int, rank: RankState, now: float) -> Peer:
     is_being_freed = bool(sighting and not rank.cut.isdisjoint(sighting.awaited_groups))
     is_still = is_blocked and (is_alone or bool(rank.left)) and not is_being_freed
     gone = bool(rank.left) or rank.final
-    return Peer(number, sighting, gone, progress.busy, is_blocked, is_still, is_unaware)
+    return Peer(number, sighting, gone, progress.busy, is_blocked, is_still, is_unaware, updates)
 
 
 def of_job(state: State, now: float, is_cut_off: bool) -> list[Peer]:

@@ -161,16 +161,35 @@ def raw_status() -> list[bytes]:
 
 
 def nccl_status() -> dict[GroupKey, Status]:
-    """Empty without the flight recorder: up to torch 2.9, and for nccl2."""
+    """Empty without the flight recorder: up to torch 2.9, and for nccl2 before torch 2.16."""
     import json
 
     listed = json.loads(raw_status()[0]).get("pg_status", {})
-    return {
-        key: Status(int(each["last_enqueued_collective"]), int(each["last_completed_collective"]))
-        for group in groups()
-        for key, backend in keys(group).items()
-        if key.backend == "nccl" and (each := listed.get(str(getattr(backend, "uid", None))))
-    }
+    found = {}
+    for key, backend in (each for group in groups() for each in keys(group).items()):
+        if key.backend == "nccl" and (each := listed.get(str(getattr(backend, "uid", None)))):
+            found[key] = _status(each, 0)
+    return found | _nccl2_status()
+
+
+def _nccl2_status() -> dict[GroupKey, Status]:
+    """It numbers from 0, and messages among the collectives. A group with those is left out."""
+    import json
+
+    try:
+        native = sys.modules["torch"]._C._distributed_c10d
+        dump = json.loads(native._dump_fr_trace_json(False, True, backend="nccl2"))
+    except (AttributeError, TypeError):
+        return {}
+    listed = dump.get("pg_status", {}).items()
+    named = {dump["pg_config"].get(at, {}).get("name"): _status(each, 1) for at, each in listed}
+    on_nccl = ((key, n) for key, n in counts().items() if key.backend == "nccl")
+    return {key: each for key, n in on_nccl if (each := named.get(key.name)) and each.queued == n}
+
+
+def _status(listed: dict[str, str], first: int) -> Status:
+    steps = "enqueued", "completed"
+    return Status(*(int(listed[f"last_{step}_collective"]) + first for step in steps))
 
 
 def live_nccl(of: Iterable[Any] | None = None) -> list[Any]:

@@ -159,17 +159,26 @@ def at_exit(rank: CurrentRank, failing: bool) -> None:
 
 def before_own_abort(owner: Any) -> None:
     """The script is about to abort this group or backend, whose kernels would still send."""
-    rank, own = current.rank, set(map(id, communicators.backends([owner])))
-    if rank is None or own.isdisjoint(map(id, communicators.live_nccl())):
+    rank, own = current.rank, communicators.backends([owner])
+    if rank is None or set(map(id, own)).isdisjoint(map(id, communicators.live_nccl())):
         return
     deadline = time.monotonic() + rank.spec.shutdown_timeout
     rank.pending.wants_abort = not rank.stopping
     try:
-        if gpu_work.is_busy(rank.spec.abort_after):
+        if _may_have_work(own, rank.spec.abort_after + DRAIN):
             _abort_in_whole_job(rank, deadline)
             join_threads(deadline - time.monotonic())
     finally:
         rank.pending.wants_abort = False
+
+
+def _may_have_work(backends: list[Any], patience: float) -> bool:
+    """Where torch does not say whose work keeps the GPU busy, it may be theirs."""
+    deadline = time.monotonic() + patience
+    while not queued.have_no_work(backends) and gpu_work.is_busy(TICK):
+        if time.monotonic() >= deadline:
+            return True
+    return False
 
 
 def before_torchs_abort() -> None:

@@ -1,13 +1,14 @@
 """Begins no distributed checkpoint from wrong values, and tells when all ranks are in one."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
 from ..._system.pristine import thread
 from .. import current
 from ..groups import communicators
-from ..saves import in_progress, threads, wrong_values
+from ..saves import in_progress, mixed_steps, threads, wrong_values
 
 # From torch 2.7.
 THREAD_MODULE = "torch.distributed.checkpoint._async_thread_executor"
@@ -24,14 +25,20 @@ def install(module: Any) -> None:
     @wraps(save)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         rank, given = current.rank, inspect.signature(save).bind(*args, **kwargs).arguments
-        _checked(given["state_dict"])
-        if rank is None or thread.get_ident() != rank.main_thread:
+        if rank is None:
             return save(*args, **kwargs)
-        try:
-            in_progress.have_all_entered = _all_have_entered(given)
+        mixed_steps.check(rank, _checked(given["state_dict"]), not given.get("no_dist"))
+        with ExitStack() as guards:
+            if rank.is_in_a_stop():
+                from ..saves import old_shards
+
+                guards.enter_context(
+                    old_shards.kept(given["storage_writer"], rank.spec.scratch_folder)
+                )
+            if thread.get_ident() == rank.main_thread:
+                guards.callback(setattr, in_progress, "have_all_entered", bool)
+                in_progress.have_all_entered = _all_have_entered(given)
             return save(*args, **kwargs)
-        finally:
-            in_progress.have_all_entered = bool
 
     module._save_state_dict = guarded
 
@@ -45,6 +52,7 @@ def install_for_thread(module: Any) -> None:
 
     @wraps(execute)
     def hand_over(*args: Any, **kwargs: Any) -> Any:
+        _check_level(kwargs)
         threads.handed_over.add(saving := execute(*args, **kwargs))
         return saving
 
@@ -74,11 +82,17 @@ def install_for_process(module: Any) -> None:
 
     @wraps(execute)
     def guarded(executor: Any, state: Any, **kwargs: Any) -> Any:
+        _check_level(kwargs)
         state = once_checked(state) if isinstance(state, Future) else _checked(state)
         threads.handed_over.add(saving := execute(executor, state, **kwargs))
         return saving
 
     kind.execute_save = guarded
+
+
+def _check_level(given: dict[str, Any]) -> None:
+    if (rank := current.rank) and not given.get("no_dist"):
+        mixed_steps.check(rank, None, is_collective=True)
 
 
 def _checked(state: Any) -> Any:

@@ -20,6 +20,7 @@ from . import (
     other_aborts,
     signal_handlers,
     store,
+    update_count,
     writers,
 )
 
@@ -33,6 +34,7 @@ _PATCHES: dict[str, list[Callable[[Any], None]]] = {
     ],
     "torch.distributed.rendezvous": [store.install],
     **{name: [writers.install] for name in OF_FILES},
+    "torch.optim.optimizer": [update_count.install],
     DCP: [checkpoint_save.install],
     checkpoint_save.THREAD_MODULE: [checkpoint_save.install_for_thread],
     checkpoint_save.PROCESS_MODULE: [checkpoint_save.install_for_process],

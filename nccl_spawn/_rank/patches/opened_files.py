@@ -1,4 +1,4 @@
-"""Keeps the old contents of a file that a clean-up opens with "wb", until that is closed.
+"""Keeps the old contents of a file that a clean-up opens to write, until that is closed.
 
 `open` empties the file before the save can be refused or killed, and under torch's launchers this
 clean-up would not have run. The script still writes in place, so all that it sees is as usual.
@@ -28,7 +28,7 @@ def install() -> None:
 
     @wraps(original)
     def open_and_keep(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        folder = _back_up(file) if mode in ("wb", "w+b", "wb+") else None
+        folder = _back_up(file) if "w" in str(mode) else None
         try:
             opened = original(file, mode, *args, **kwargs)
         except BaseException:
@@ -51,7 +51,7 @@ def drop_backups() -> None:
 def _back_up(file: Any) -> str | None:
     from ..saves import beside
 
-    # One rank's old shard among the others' new ones would load, where half a shard does not.
+    # One rank's old shard among the others' new ones would load. See saves/old_shards.py.
     callers = map(module_of, outwards(sys._getframe()))
     is_a_shard = any(each.startswith("torch.distributed.checkpoint.") for each in callers)
     if not (rank := current.rank) or is_a_shard or not isinstance(file, str | os.PathLike):
@@ -61,10 +61,7 @@ def _back_up(file: Any) -> str | None:
     with ExitStack() as made, suppress(OSError, ValueError):
         path = os.fsdecode(file)
         if os.path.exists(path) and (folder := beside.folder(path, rank.spec.scratch_folder, made)):
-            target, new = os.path.realpath(path), os.path.join(folder, "empty")
-            os.close(os.open(new, os.O_CREAT))
-            beside.copy_attributes(target, new)
-            scratch.keep_backup(folder, target, new)
+            beside.back_up(os.path.realpath(path), folder)
             _backups[folder] = made.pop_all()
             return folder
     return None

@@ -6,22 +6,34 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any
 
+from ..._system.pristine import thread
 from ..groups import communicators, teardown
+
+_in_own_abort: set[int] = set()  # threads
 
 
 def announcing(original: Callable[..., Any]) -> Callable[..., Any]:
     def abort(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         teardown.before_own_abort(owner)
-        return original(owner, *args, **kwargs)
+        _in_own_abort.add(thread.get_ident())
+        try:
+            return original(owner, *args, **kwargs)
+        finally:
+            _in_own_abort.discard(thread.get_ident())
 
     return abort
+
+
+def _on_abort() -> None:
+    if thread.get_ident() not in _in_own_abort:
+        teardown.before_torchs_abort()
 
 
 def install_for_group(group: Any) -> None:
     """nccl2 aborts by itself at a network error or a timeout, and a blocked read then returns."""
     for backend in communicators.live_nccl([group]):
         with suppress(AttributeError, RuntimeError):  # the older backend has no such hook
-            backend.register_abort_hook(communicators.ABORT_HOOK, teardown.before_torchs_abort)
+            backend.register_abort_hook(communicators.ABORT_HOOK, _on_abort)
 
 
 def install(c10d: Any) -> None:

@@ -8,9 +8,8 @@ from types import CodeType
 from typing import Any
 
 from ..._protocol.writers import OF_FILES
-from .. import current, failures, reroute
-from ..current import CurrentRank
-from ..saves import wrong_values
+from .. import current, reroute
+from ..saves import mixed_steps, wrong_values
 from ..waits import calls
 
 _ENDINGS = {"save": ".npy", "savez": ".npz", "savez_compressed": ".npz"}  # which NumPy adds
@@ -41,8 +40,9 @@ def _write(
     target = args[at] if at < len(args) else kwargs.get(parameter or "")
     state = [each for each in (*args, *kwargs.values()) if each is not target]
     wrong_values.check(state, rank.marks.catch_up)
+    mixed_steps.check(rank, state)
     path = os.fspath(target) if isinstance(target, str | os.PathLike) else None
-    if not isinstance(path, str) or hasattr(target, "write") or not _is_in_a_stop(rank):
+    if not isinstance(path, str) or hasattr(target, "write") or not rank.is_in_a_stop():
         return original(*args, **kwargs)
     if original.__module__.startswith("safetensors.") and os.path.islink(path):
         return original(*args, **kwargs)  # by its version it replaces the link, or writes through
@@ -52,10 +52,3 @@ def _write(
         if at < len(args):
             return original(*args[:at], new, *args[at + 1 :], **kwargs)
         return original(*args, **{**kwargs, str(parameter): new})
-
-
-def _is_in_a_stop(rank: CurrentRank) -> bool:
-    """The script can learn of it before the watchdog: by a signal, or by a peer that has gone."""
-    if rank.stopping or rank.pending.has_had_signal or rank.connection.has_stop_begun():
-        return True
-    return failures.is_communication(sys.exc_info()[1])

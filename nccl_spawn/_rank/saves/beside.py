@@ -1,5 +1,6 @@
 """Has a file written beside its place and then renamed, so that a kill leaves the old one."""
 
+import fcntl
 import os
 import shutil
 import stat
@@ -27,7 +28,7 @@ def beside(path: str, scratch_folder: str) -> Iterator[str]:
             yield path
             return
         yield (new := os.path.join(hidden, os.path.basename(path)))
-        copy_attributes(target, new)
+        _copy_attributes(target, new)
         try:
             os.replace(new, target)
         except OSError:  # it is a mount of its own, or another user's in a sticky folder
@@ -54,13 +55,26 @@ def _can_be_replaced(path: str) -> bool:
         return True
     if not (stat.S_ISREG(old.st_mode) and os.access(path, os.W_OK)):
         return False
-    space = os.statvfs(path)  # with room for only one, the new one is what torchrun would keep
-    has_room = not space.f_blocks or space.f_bavail * space.f_frsize > old.st_size
-    # Whoever has it open would not see a new file. An empty one is likely made for that purpose.
-    return has_room and old.st_size > 0 and not descriptors.open_on(old)
+    # What is written to an open one would be lost. An empty one is likely made for that purpose.
+    modes = (fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE for fd in descriptors.open_on(old))
+    is_free = old.st_size > 0 and all(mode == os.O_RDONLY for mode in modes)
+    return is_free and has_room(path, old.st_size)
 
 
-def copy_attributes(old: str, new: str) -> None:
+def has_room(path: str | os.PathLike[str], size: int) -> bool:
+    """With room for only one copy, the new one is what torchrun would keep."""
+    space = os.statvfs(path)
+    return not space.f_blocks or space.f_bavail * space.f_frsize > size
+
+
+def back_up(target: str, hidden: str) -> None:
+    """Keep a file in the hidden folder beside it, and leave an empty one in its place."""
+    os.close(os.open(new := os.path.join(hidden, "empty"), os.O_CREAT))
+    _copy_attributes(target, new)
+    scratch.keep_backup(hidden, os.path.basename(target), new)
+
+
+def _copy_attributes(old: str, new: str) -> None:
     with suppress(OSError):  # there may be no old file, or we may not give the new one away
         shutil.copystat(old, new)
         os.utime(new)

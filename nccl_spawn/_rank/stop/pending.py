@@ -7,11 +7,11 @@ from functools import partial
 from types import FrameType
 
 from ..._protocol.frames import module_of, outwards
-from ..._protocol.messages import Failure, Raised, Taken, Unwinding
+from ..._protocol.messages import Failure, Raised, Taken, Unwinding, Updates
 from ..._system.pristine import time
 from .. import failures
 from ..groups import communicators
-from ..saves import in_progress
+from ..saves import in_progress, update_counts
 from ..saves.wrong_values import SpoiledRead
 from . import handling, postponing
 
@@ -58,6 +58,7 @@ class PendingException:
         self._wrong_read = False  # it was blocked in a read of the GPU then
         self._postponed = postponing.Postponed(watch_return, self.deliver)
         self._has_raised = self._has_failed = False
+        self._handlers_left = 0  # of the user's: those that are running, or have raised
         self._acts_again = self._threads_are_idle = False
         self._delays = 0
         self._recoveries = 0  # marks an exception that has been in flight in destroy since the last
@@ -74,6 +75,11 @@ class PendingException:
     @property
     def has_had_signal(self) -> bool:
         return self.has_stopped or self.handled_by_user is not None
+
+    @property
+    def has_interrupted(self) -> bool:
+        """Whether a signal, and not the script, has chosen where its work was left."""
+        return self._has_raised or self._handlers_left > 0
 
     def is_ours(self, error: BaseException | None) -> bool:
         return _OURS in _marks(error)
@@ -98,7 +104,7 @@ class PendingException:
         It would save half an update, so it waits for one, as it does for any native call. A save
         or a closure may take most of the grace, so there it runs, and only its exception waits.
         """
-        self.handled_by_user = signum
+        self.handled_by_user, handler = signum, partial(self._count_while_in, handler)
         self._send(Taken(signum, ours=False, at=time.monotonic()))
         if self._exit:
             self.deliver(frame)
@@ -114,6 +120,12 @@ class PendingException:
                 handler = partial(_raise, error)
         self._postponed.steps.append(handler)
         self._postponed.until_end_of(call)
+
+    def _count_while_in(self, handler: Callable[[], object]) -> None:
+        self._send(Updates(update_counts.read()))
+        self._handlers_left += 1
+        handler()
+        self._handlers_left -= 1
 
     def on_default_restored(self) -> None:
         """Our handler acts once. But a script that then sets the default means to die by it."""
@@ -197,6 +209,7 @@ class PendingException:
         self._interrupt = self._exit = False
         if not self._is_cleaning_up():
             self.on_recovery()
+        self._send(Updates(update_counts.read()))
         self._send(Raised(time.monotonic()))
         self._has_raised = True
         postponing.abandon_save()

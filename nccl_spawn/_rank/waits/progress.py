@@ -12,7 +12,7 @@ from ..._system.pristine import time
 from ..current import CurrentRank
 from ..groups import communicators, gpu_work, sockets
 from ..groups.communicators import Status
-from ..saves import in_progress, threads
+from ..saves import in_progress, threads, update_counts
 from . import blocking, calls, ledger, other_threads, queued
 from .blocking import Block
 
@@ -44,7 +44,9 @@ class Reporter:
         if communicators.C10D not in sys.modules:
             return report._replace(sighting=Sighting())
         with suppress(Exception):  # whatever the script has done to torch, we go on
-            return self._with_waits(report, top, now)
+            report = self._with_waits(report, top, now)
+        if (report.in_a_wait or (busy and since)) and not (call and call.optimizer is not None):
+            return report._replace(updates=update_counts.read())
         return report
 
     def _is_busy(self) -> bool:

@@ -75,6 +75,19 @@ def last_words(rank: CurrentRank) -> Sighting:
     return sighting._replace(operations=last, behind=tuple(behind), members=queue.members)
 
 
+def have_no_work(backends: list[Any]) -> bool:
+    """Whether it is known that these NCCL backends have finished all that they were given."""
+    keyed = (each for group in communicators.groups() for each in communicators.keys(group).items())
+    wanted = {key for key, backend in keyed if key.backend == "nccl" and backend in backends}
+    status = communicators.nccl_status()
+    return all(
+        not (book.transfers or book.is_in_graphs)
+        and 0 <= _collectives(book) <= status.get(book.key, Status(0, 0)).ended
+        for book in ledger.books()
+        if book.key in wanted
+    )
+
+
 class _Queue:
     def __init__(self, seat: int, status: Mapping[GroupKey, Status]) -> None:
         self._seat = seat

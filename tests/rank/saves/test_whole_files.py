@@ -152,7 +152,18 @@ def with_an_old_file(job, name="checkpoint"):
 
 
 @pytest.mark.parametrize(
-    "writer", ["torch", "legacy", "savez", "np.save", "safetensors", "open file", "pickle"]
+    "writer",
+    [
+        "torch",
+        "legacy",
+        "savez",
+        "np.save",
+        "safetensors",
+        "open file",
+        "pickle",
+        "text",
+        "held open",
+    ],
 )
 def test_a_save_that_is_killed_leaves_the_old_file(alone, writer):
     job = alone("saves_in_finally", f"{writer}, endless", grace=4)
@@ -171,7 +182,9 @@ def test_so_does_one_whose_launcher_is_killed(alone, entry):
     assert (old.read_text(), litter(job.folder)) == ("old", [])
 
 
-@pytest.mark.parametrize("writer", ["torch", "savez", "pickle", "pickle, exits", "never closed"])
+@pytest.mark.parametrize(
+    "writer", ["torch", "savez", "pickle", "pickle, exits", "text", "never closed"]
+)
 def test_the_new_file_takes_the_old_ones_place_and_mode_behind_a_link(alone, writer):
     job = alone("saves_in_finally", writer)
     (job.wait_for("ready", 1).folder / "blobs").mkdir()
@@ -193,8 +206,8 @@ def test_with_no_stop_a_file_is_written_in_place(alone, launcher, writer):
     assert is_whole(old) and old.stat().st_ino == before
 
 
-def test_a_file_that_the_script_holds_open_is_written_in_place(alone):
-    with_an_old_file(job := alone("saves_in_finally", "held open"))
+def test_a_file_that_the_script_holds_open_to_write_is_written_in_place(alone):
+    with_an_old_file(job := alone("saves_in_finally", "held open, to write"))
     sigterm(job)
     assert job.end(STOPPING) == 143
     assert [event["is_new"] for event in job.events("read back")] == [True], job

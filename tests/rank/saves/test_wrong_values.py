@@ -103,6 +103,15 @@ def test_a_script_can_go_on_after_its_own_abort(launch, nccl, workload):
     assert [event["value"] for event in job.events("read")] == [2, 2], job
 
 
+@pytest.mark.sim
+@pytest.mark.parametrize("how", ["used", "never used"])
+def test_its_abort_of_an_idle_group_leaves_the_work_of_other_groups_alone(launch, nccl, how):
+    workload = "wrong_values.aborts_an_idle_group_beside_slow_work"
+    job = launch("cli", workload, env={**nccl, "JOB_HOW": how})
+    assert job.end() == 0, job
+    assert [event["value"] for event in job.events("read")] == [2, 2], job
+
+
 @cases("stuck")
 def test_no_context_is_made_on_another_gpu(launch, nccl, how):
     """It can fail only with two GPUs. nccl2 is the backend that sets no device itself."""

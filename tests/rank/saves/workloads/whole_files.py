@@ -213,13 +213,17 @@ def write(pause, path="checkpoint"):
     elif writer == "np.save":
         np.save(file=path, arr=Slow(pause))
     elif writer == "held open":
-        with open(path, "rb") as file:
+        with open(path, "r+b" if "to write" in HOW else "rb") as file:
             save({"new": Slow(pause)}, path)
             emit("read back", is_new=b"new" in file.read())
     elif writer == "pickle":
         with open(path, "wb") as file:
             pickle.dump({"new": Slow(pause)}, file)
         "exits" in HOW and os._exit(1)
+    elif writer == "text":
+        with open(path, "w") as file:
+            pause()
+            file.write("new")
     elif writer == "never closed":
         ddp.kept.append(open(path, "wb"))  # noqa: SIM115
         save({"new": Slow(pause)}, ddp.kept[-1])

@@ -232,6 +232,16 @@ def aborts_an_idle_group(rank):
         emit("read", value=ddp.total())
 
 
+def aborts_an_idle_group_beside_slow_work(rank):
+    with ddp.group():
+        group = dist.new_group()
+        HOW == "used" and ddp.total(group)
+        os.environ["NCCL_SIM_COLLECTIVE_MS"] = "6000"
+        tensor = ddp.queue()
+        group.abort()
+        emit("read", value=tensor.item())
+
+
 def tells_its_contexts(rank):
     """Rank 1 has no context on GPU 0, unless the ranks must share that."""
 

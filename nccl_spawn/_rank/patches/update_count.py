@@ -1,0 +1,16 @@
+"""Has each optimizer's updates counted, by one of torch's global hooks."""
+
+from typing import Any
+
+from ..saves import update_counts
+
+
+def install(module: Any) -> None:
+    torch, before_2_3 = module.torch, getattr(module, "is_compiling", None)
+
+    def after_step(optimizer: Any, args: object, kwargs: object) -> None:
+        # Dynamo would compile the step again for each count.
+        if not (before_2_3 or torch.compiler.is_compiling)():
+            update_counts.add(optimizer)
+
+    module.register_optimizer_step_post_hook(after_step)
