@@ -48,7 +48,9 @@ def private_world(nprocs: int, more: Mapping[str, str]) -> Iterator[Callable[[Sp
         world = variables.World(variables.LOOPBACK, port, nprocs, nprocs, run_id, private=True)
         # A fork server does not have this one, which changes with each test.
         test = {name: os.environ[name] for name in [CURRENT_TEST] if name in os.environ}
-        yield lambda spec: variables.place(spec._replace(environment={**test, **more}), world)
+        yield lambda spec: variables.place(
+            spec._replace(environment={**spec.environment, **test, **more}), world
+        )
 
 
 class FunctionJob:

@@ -6,6 +6,7 @@ import subprocess
 from .._protocol import settings
 from .._system.errors import UsageError
 
+_CUDA = "CUDA_VISIBLE_DEVICES"
 # Only torch knows, and the supervisor does not import it. torch.accelerator is new in 2.6.
 _COUNT = """
 import sys, torch
@@ -17,7 +18,7 @@ print(module.device_count() * module.is_available() if hasattr(module, "device_c
 
 def count(kind: str, python: str) -> int:
     """`kind` is auto, cpu, gpu, or the name of a device's module in torch, such as xpu."""
-    found = 0 if kind == "cpu" else _ask_torch(kind, python) if kind.isidentifier() else -1
+    found = 0 if kind == "cpu" else _count(kind, python) if kind.isidentifier() else -1
     if found < 0:
         raise UsageError(
             "--nproc-per-node must be a number, gpu, cpu or auto, or a kind of device such as "
@@ -28,22 +29,26 @@ def count(kind: str, python: str) -> int:
     return found or len(os.sched_getaffinity(0))
 
 
-def _ask_torch(kind: str, python: str) -> int:
-    answer = subprocess.run([python, "-c", _COUNT, kind], capture_output=True, text=True, cwd="/")
+def _count(kind: str, python: str) -> int:
+    return int(ask_torch(python, "count the devices for --nproc-per-node", _COUNT, kind))
+
+
+def ask_torch(python: str, purpose: str, code: str, *words: str) -> str:
+    """Return the last line that the code prints."""
+    answer = subprocess.run([python, "-c", code, *words], capture_output=True, text=True, cwd="/")
     if answer.returncode:
         reason = answer.stderr.strip().rpartition("\n")[2]
-        raise UsageError(f"cannot count the devices for --nproc-per-node: {reason}")
-    return int(answer.stdout.split()[-1])
+        raise UsageError(f"cannot {purpose}: {reason}")
+    return answer.stdout.splitlines()[-1]
 
 
-def one_for_each(nprocs: int) -> list[str]:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        return list(map(str, range(nprocs)))
+def one_for_each(nprocs: int) -> list[dict[str, str]]:
+    """The variables under which a rank sees only its own device. On ROCm, HIP's comes first."""
+    name = "HIP_VISIBLE_DEVICES" if os.environ.get("HIP_VISIBLE_DEVICES") else _CUDA
+    listed = os.environ.get(name, ",".join(map(str, range(nprocs))))
     visible = list(filter(None, map(str.strip, listed.split(","))))
     if len(visible) < nprocs:
         raise UsageError(
-            f"--virtual-local-rank needs {nprocs} devices, "
-            f"but CUDA_VISIBLE_DEVICES is {settings.shown(listed)}"
+            f"--virtual-local-rank needs {nprocs} devices, but {name} is {settings.shown(listed)}"
         )
-    return visible
+    return [{"LOCAL_RANK": "0", _CUDA: each, name: each} for each in visible]

@@ -15,7 +15,8 @@ _FLAGS = {
     "what most jobs need": [
         ("nproc-per-node", "", "N", "ranks on this node: N, auto, cpu, gpu or xpu (default 1)"),
         ("module", "-m", _SWITCH, "run SCRIPT as a module, like python -m"),
-        ("no-python", "", _SWITCH, "run SCRIPT as any other command"),
+        ("no-python", "", _SWITCH, "run SCRIPT as any other command, once for each rank"),
+        ("wrap", "", _SWITCH, "run one command that starts its own ranks, such as torchrun"),
         *(
             (name.replace("_", "-"), "", "FILE" if name == "report" else "SECONDS", text)
             for name, text in settings.HELP.items()
@@ -41,6 +42,8 @@ _FLAGS = {
             "TEXT",
             "starts each line of --tee; may use ${role_name} ${local_rank} ${rank} ${hostname}",
         ),
+        ("duplicate-stdout-filters", "", "TEXT[,TEXT]", "copy --tee's lines with these to a file"),
+        ("duplicate-stderr-filters", "", "TEXT[,TEXT]", "the same for stderr"),
         ("role", "", "NAME", "the ranks' role, which is in --tee's default prefix"),
     ],
     "several nodes": [
@@ -57,6 +60,7 @@ _FLAGS = {
         ("standalone", "", _SWITCH, "one node and a free port, whatever the flags above say"),
     ],
     "seldom needed": [
+        ("numa-binding", "", "MODE", "bind ranks to CPUs: node, socket, exclusive or core-complex"),
         ("virtual-local-rank", "", _SWITCH, "each rank sees only its own GPU, and LOCAL_RANK=0"),
         ("signals-to-handle", "", "NAMES", "SIGUSR1 or SIGUSR2, if named, stop the job too"),
         ("run-path", "", _SWITCH, "run SCRIPT as a Python script, whatever -m or --no-python say"),
@@ -66,7 +70,12 @@ _FLAGS = {
         ("event-log-handler", "", "NAME", "only null; see --report"),
     ],
 }
-_OURS = {"abort-after", "timeout", "hang-timeout", "report", "preload"}
+_OURS = {"abort-after", "timeout", "hang-timeout", "report", "preload", "wrap"}
+_WITH_WRAP = {
+    *("wrap", "help", "max-restarts", "signals-to-handle"),
+    *(name.replace("_", "-") for name in settings.HELP),
+    *(flag[0] for flag in _FLAGS["output"]),
+}
 _SHAPE = ("nproc-per-node", "nnodes", "node-rank")  # for these, a default would run another job
 # For the others, torchrun takes an empty value as the default, and so do we.
 _NEVER_EMPTY = (
@@ -74,12 +83,7 @@ _NEVER_EMPTY = (
     *("max-restarts", "monitor-interval"),
     *("master-port", "rdzv-backend", "redirects", "tee"),
 )
-_REFUSED = {
-    "duplicate-stderr-filters": "filter the files that --tee writes",
-    "duplicate-stdout-filters": "filter the files that --tee writes",
-    "numa-binding": "run numactl under --no-python",
-    "print-completion": "there is no completion script",
-}
+_REFUSED = {"print-completion": "there is no completion script"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -100,7 +104,8 @@ def _spellings(name: str) -> list[str]:
 def _parser(for_help: bool = False) -> _Parser:
     parser = _Parser(
         prog="nccl-spawn",
-        usage="%(prog)s [FLAGS] SCRIPT [ARGS ...]",
+        usage="%(prog)s [FLAGS] SCRIPT [ARGS ...]\n"
+        "       %(prog)s [FLAGS] --wrap COMMAND [ARGS ...]",
         description="Run a script as the ranks of a PyTorch job, and leave nothing behind.",
         epilog="kill -URG PID shows where each rank is, and who waits for whom. "
         "torchrun's flags can also be spelled with underscores, or set as PET_* variables.",
@@ -128,9 +133,14 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     for name in _NEVER_EMPTY:
         if getattr(flags, name.replace("-", "_")) == "":
             raise UsageError(f"--{name} is empty. Is it from a variable that is not set?")
-    _add_variables(flags)
+    if flags.wrap:  # PET_* variables are then for the command
+        _check_for_wrap(flags)
+    else:
+        _add_variables(flags)
+    if flags.shutdown_timeout is None and not os.environ.get("NCCL_SPAWN_SHUTDOWN_TIMEOUT"):
+        flags.shutdown_timeout = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or None
     if not command:
-        raise UsageError("no script was given; see --help")
+        raise UsageError(f"no {'command' if flags.wrap else 'script'} was given; see --help")
     return flags, command
 
 
@@ -154,7 +164,14 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
     return own, argv
 
 
+def _check_for_wrap(flags: argparse.Namespace) -> None:
+    for key, value in vars(flags).items():
+        if value is not None and (name := key.replace("_", "-")) not in _WITH_WRAP:
+            raise UsageError(f"--{name} cannot go with --wrap, whose command starts the ranks")
+
+
 def _add_variables(flags: argparse.Namespace) -> None:
+    is_inherited = flags.node_rank is None
     for name, advice in _REFUSED.items():
         if os.environ.get(variable := _variable(name), "") not in ("", "0"):
             raise UsageError(f"{variable}, torchrun's --{name}, is not supported: {advice}")
@@ -166,8 +183,8 @@ def _add_variables(flags: argparse.Namespace) -> None:
             if not value and not given.isdecimal():
                 raise UsageError(f"{_variable(name)} must be 0 or 1, not {given!r}")
             setattr(flags, key, given if value else bool(given.strip("0")))
-    if flags.shutdown_timeout is None and not os.environ.get("NCCL_SPAWN_SHUTDOWN_TIMEOUT"):
-        flags.shutdown_timeout = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or None
+    if is_inherited and (flags.standalone or (flags.nnodes or "1").strip() in ("1", "1:1")):
+        flags.node_rank = None  # as in a pod that runs a job of its own
 
 
 def _variable(name: str) -> str:

@@ -20,9 +20,11 @@ from .._supervisor.rank_process import RankProcess, Started
 from .._system import terminal
 from .._system.errors import UsageError
 from .._system.process import Process
+from .._system.signals import STOPS
 from . import logs
 from .children import Children
-from .plan import Plan, check_working_folder_for
+from .plan import Plan
+from .program import check_working_folder_for
 from .starter import Starter
 
 if TYPE_CHECKING:
@@ -37,7 +39,8 @@ class Launcher:
     def __init__(self, plan: Plan, loop: Loop, console: Console) -> None:
         self._plan, self._loop, self._console = plan, loop, console
         self._stdout = console if os.path.sameopenfile(1, 2) else Writer(1)
-        self._environment = {**os.environ, **variables.defaults(plan.nprocs, os.environ)}
+        defaults = {} if plan.wraps else variables.defaults(plan.nprocs, os.environ)
+        self._environment = {**os.environ, **defaults}
         self._children = Children()
         self._log_folder: str | None = None
         self._preloader: Preloader | None = None
@@ -49,7 +52,8 @@ class Launcher:
             plan.settings,
             plan.nprocs,
             watchdogs=plan.python is not None,
-            signals_groups=True,
+            signals_groups=not plan.wraps,
+            wraps=plan.wraps,
             extra_stops=plan.extra_stops,
             max_restarts=plan.max_restarts,
             replaces_lost_nodes=plan.meeting.backend != "static",
@@ -108,8 +112,8 @@ class Launcher:
                 self._starter = Starter(
                     plan, world, self._environment, streams, self._children, self._preloader
                 )
-                try:  # our own handlers get the terminal's signals, so the relay is for Ctrl-Z
-                    job.launch(() if terminal.has_terminal() else None)
+                try:
+                    job.launch(self._relayed(), self._store_address(world))
                 finally:
                     streams.start()
             finish = job.finish()
@@ -118,10 +122,19 @@ class Launcher:
             starter.streams.close()
             for rank in finish.outcome.ranks:
                 index = rank.rank - starter.world.first_rank
-                if 0 <= index < plan.nprocs and rank.end == "raised":
+                if plan.python and 0 <= index < plan.nprocs and rank.end == "raised":
                     starter.streams.add_to_log(index, rank.traceback)
         self._children.reap()  # orphans that the sweep ended
         return finish
+
+    def _relayed(self) -> tuple[int, ...] | None:
+        """Our handlers get the terminal's signals. The relay is for Ctrl-Z, and tells a signal for
+        our whole group from one for us alone, so that a wrapped command gets it in the same way."""
+        return STOPS if self._plan.wraps else () if terminal.has_terminal() else None
+
+    def _store_address(self, world: variables.World) -> tuple[str, int] | None:
+        is_needless = self._plan.wraps or world.agent_store
+        return None if is_needless else (variables.LOOPBACK * world.private, world.port)
 
     def _prepare(self, lasting: ExitStack) -> None:
         plan = self._plan

@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import suppress
 from string import Template
+from typing import NamedTuple
 
 from .._protocol.messages import Spec
 from .._report import wording
@@ -39,10 +40,23 @@ def make_folder(logs: Logs, run_id: str, console: Console) -> str | None:
     return os.path.abspath(folder)
 
 
+class _Copy(NamedTuple):
+    """The file of --duplicate-stdout-filters, which all ranks share."""
+
+    path: str
+    needles: list[bytes]
+
+    def add(self, prefix: bytes, lines: list[bytes]) -> None:
+        if found := [prefix + line for line in lines if any(n in line for n in self.needles)]:
+            with suppress(OSError), open(self.path, "ab") as file:
+                file.writelines(found)
+
+
 class _Tee:
     """One stream of one rank, on its way to a file and to the terminal."""
 
-    def __init__(self, log: int, writer: Writer, prefix: bytes) -> None:
+    def __init__(self, log: int, writer: Writer, prefix: bytes, copy: "_Copy | None") -> None:
+        self._copy = copy
         self.log: int | None = log
         self.writer = writer
         self._prefix = prefix
@@ -55,7 +69,9 @@ class _Tee:
         data = self._line + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         if end:
-            self._show(_LINE.findall(data, 0, end))
+            self._show(lines := _LINE.findall(data, 0, end))
+            if self._copy:
+                self._copy.add(self._prefix, lines)
             self._shown, self.due, self._redrawing = 0, None, data[end - 1 : end] == b"\r"
         self._line = data[end:]
         if len(self._line) > _LONGEST_LINE:
@@ -114,7 +130,11 @@ class RankStreams:
         )
         read_end, write_end = os.pipe()
         os.set_blocking(read_end, False)
-        self._tees[read_end] = _Tee(log, self._writers[stream], os.fsencode(prefix))
+        copy = None
+        if needles := logs.duplicated.get(stream):
+            copy = _Copy(f"{self._folder}/filtered_{_NAMES[stream]}", needles)
+            os.close(os.open(copy.path, os.O_WRONLY | os.O_CREAT, 0o666))
+        self._tees[read_end] = _Tee(log, self._writers[stream], os.fsencode(prefix), copy)
         return write_end
 
     def add_to_log(self, local_rank: int, traceback: str) -> None:

@@ -1,7 +1,6 @@
 """Checks the command line's flags, and says what they ask for."""
 
 import os
-import shutil
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from .._protocol.messages import Script
 from .._report import json_file
 from .._supervisor import variables
 from .._system.errors import UsageError
-from . import compatible, devices
+from . import compatible, devices, numa, program
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _LARGEST = 10**9  # of any whole number; torch's timeouts overflow not far above
@@ -39,6 +38,7 @@ class Logs(NamedTuple):
     tee: list[int]
     shown: set[int]
     prefix_template: str
+    duplicated: dict[int, list[bytes]]  # by stream: lines with one of these go to one more file
 
 
 class Plan(NamedTuple):
@@ -52,7 +52,9 @@ class Plan(NamedTuple):
     meeting: Meeting
     logs: Logs
     extra_stops: frozenset[int]
-    own_devices: list[str]  # by local rank, for --virtual-local-rank
+    own_devices: list[dict[str, str]]  # by local rank, the variables of --virtual-local-rank
+    cpus: list[list[int]]  # by local rank, for --numa-binding
+    wraps: bool
 
 
 def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None]) -> Plan:
@@ -63,20 +65,7 @@ def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None])
     resolved = settings.resolve(**given)
     json_file.check(resolved.report)
     compatible.check(flags, warn)
-    if flags.run_path:
-        flags.no_python = flags.module = None
-    python = None if flags.no_python else os.environ.get("PYTHON_EXEC") or sys.executable
-    if flags.no_python and (flags.module or flags.preload):
-        raise UsageError(f"--no-python cannot go with {'-m' if flags.module else '--preload'}")
-    if flags.no_python and resolved.hang_timeout:
-        warn("the hang timeout has no effect with --no-python, whose operations we cannot see")
-    script = Script(command, bool(flags.module))
-    check_working_folder_for(python, script)
-    if not shutil.which(python or command[0]):
-        raise UsageError(f"cannot run {python or command[0]}: not found, or not executable")
-    if python and not flags.module and not os.access(command[0], os.R_OK):
-        problem = "no permission" if os.path.exists(command[0]) else "no such file"
-        raise UsageError(f"cannot read the script {command[0]}: {problem}")
+    python, script = program.find(flags, command)
     preload = [] if flags.preload is None else flags.preload.split(",")
     if not all(part.isidentifier() for name in preload for part in name.split(".")):
         raise UsageError(
@@ -92,16 +81,12 @@ def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None])
         _whole("--max-restarts", flags.max_restarts or "0"),
         flags.role or "default",
         _meeting(flags, warn),
-        _logs(flags, nprocs),
+        _logs(flags, nprocs, warn),
         compatible.extra_stops(flags.signals_to_handle or ""),
         devices.one_for_each(nprocs) if flags.virtual_local_rank else [],
+        numa.cpus(flags.numa_binding, nprocs, python or sys.executable, warn),
+        bool(flags.wrap),
     )
-
-
-def check_working_folder_for(python: str | None, script: Script) -> None:
-    """A command with a full path can do without one."""
-    if python or (os.sep in script.argv[0] and not os.path.isabs(script.argv[0])):
-        settings.check_working_folder()
 
 
 def _number(text: str) -> int | None:
@@ -209,7 +194,7 @@ def _options(text: str, backend: str, warn: Callable[[str], None]) -> dict[str, 
     return options
 
 
-def _logs(flags: Namespace, nprocs: int) -> Logs:
+def _logs(flags: Namespace, nprocs: int, warn: Callable[[str], None]) -> Logs:
     shown = set(range(nprocs))
     if flags.local_ranks_filter:
         shown = {_whole("--local-ranks-filter", n) for n in flags.local_ranks_filter.split(",")}
@@ -220,7 +205,17 @@ def _logs(flags: Namespace, nprocs: int) -> Logs:
         or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
         or "[${role_name}${local_rank}]:"
     )
-    return Logs(flags.log_dir, redirects, tee, shown, template)
+    filters = {1: flags.duplicate_stdout_filters, 2: flags.duplicate_stderr_filters}
+    duplicated = {stream: _needles(text) for stream, text in filters.items() if text}
+    for stream in duplicated:
+        if not any(each & stream for each in tee):
+            warn(f"--duplicate-std{('out', 'err')[stream - 1]}-filters has no effect without --tee")
+    return Logs(flags.log_dir, redirects, tee, shown, template, duplicated)
+
+
+def _needles(text: str) -> list[bytes]:
+    """Two commas stand for one."""
+    return [os.fsencode(each).replace(b"\0", b",") for each in text.replace(",,", "\0").split(",")]
 
 
 def _streams(name: str, text: str, nprocs: int) -> list[int]:

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
+from .._protocol import door
 from .._protocol.messages import Spec
 from .._supervisor import variables
 from .._supervisor.rank_process import RankProcess, Started
 from .._system import terminal
 from .._system.interpreter import entry_code
+from . import numa
 from .children import Children
 from .logs import RankStreams
 from .plan import Plan
@@ -29,12 +31,15 @@ class Starter(NamedTuple):
     preloader: "Preloader | None"
 
     def start(self, spec: Spec, rank: RankProcess) -> Started:
-        spec, plan = variables.place(spec, self.world), self.plan
-        spec.environment["TORCHELASTIC_ERROR_FILE"] = self._error_file(spec)
+        plan = self.plan
+        if not plan.wraps:
+            spec = variables.place(spec, self.world)
+            spec.environment["TORCHELASTIC_ERROR_FILE"] = self._error_file(spec)
         if plan.own_devices:
-            device = plan.own_devices[spec.local_rank]
-            spec.environment.update(LOCAL_RANK="0", CUDA_VISIBLE_DEVICES=device)
+            spec.environment.update(plan.own_devices[spec.local_rank])
         with ExitStack() as opened:
+            if plan.cpus:
+                opened.enter_context(numa.bound_to(plan.cpus[spec.local_rank]))
 
             def keep(fd: int) -> int:
                 opened.callback(os.close, fd)
@@ -48,6 +53,7 @@ class Starter(NamedTuple):
             environment = {**self.environment, **spec.environment}
             if plan.python is None:
                 return self.children.start(plan.script.argv, environment, spec.marker, streams)
+            del environment[door.VARIABLE]  # it needs no hook, and sets this for its children
             rank.channel.send((spec, plan.script))
             argv = [plan.python, "-u", "-c", entry_code("_rank.script"), *map(str, rank.fds)]
             return self.children.start(

@@ -22,7 +22,9 @@ class Begin(NamedTuple):
 class Send(NamedTuple):
     rank: int
     signum: int
-    to: Literal["rank", "group", "rest of group", "handlers in group"] = "rank"
+    # Cut off: neither it nor an ancestor is in the group of a process that we have launched.
+    to: Literal["rank", "group", "rest of group", "handlers in group", "rank, if cut off"] = "rank"
+    but: frozenset[int] = frozenset()  # pids that have had it
 
 
 @record
@@ -129,11 +131,50 @@ class Finish(NamedTuple):
     again: Literal["restart", "resize"] | None
 
 
+@record
+class Admit(NamedTuple):
+    """The answer to Knocked. A rank that was in another world moves."""
+
+    pid: int
+    world: int
+    local_rank: int
+    seat: int
+    size: int
+    is_whole: bool
+
+
+@record
+class Refuse(NamedTuple):
+    pid: int
+
+
+@record
+class Leave(NamedTuple):
+    """A world has no rank left on this node."""
+
+
+@record
+class ListUnwatched(NamedTuple):
+    """The answer is Unwatched."""
+
+
+@record
+class SayUnwatched(NamedTuple):
+    processes: tuple[Leftover, ...]
+
+
+@record
+class InWorld(NamedTuple):
+    world: int
+    action: "Action"
+
+
 Action = (
     (Begin | Send | Tell | Kill | KillTheRest | CountSteps | SetLastStep)
     | (Dump | DumpLoaders | ReadDump | Sample)
     | (SetMark | Nudge | ListRemaining | OfferCtrlC)
     | (Show | Notice)
+    | (Admit | Refuse | Leave | ListUnwatched | SayUnwatched | InWorld)
     | (Share | Finish)
 )
 Result = tuple[State, tuple[Action, ...]]

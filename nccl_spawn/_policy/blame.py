@@ -10,6 +10,7 @@ from .state import Death, RankState, State
 # Signals within this are one, as from a scheduler that reaches a rank before it reaches us.
 SAME_SIGNAL = 0.5
 LOST_RESULT = "exit code 0 but no result: it called os._exit or exec, or closed our descriptors"
+_NO_WORD = "no word: it was killed, as by SIGKILL, or native code made it exit"
 _UNFINISHED: dict[str, tuple[End, Blame, None]] = {
     "own": ("hung", Blame.OWN, None),
     "echo": ("stopped", Blame.COMMUNICATION, None),
@@ -18,6 +19,12 @@ _UNFINISHED: dict[str, tuple[End, Blame, None]] = {
 
 def is_blamed(state: State, rank: RankState) -> bool:
     return _classify(state, rank)[1] != Blame.NONE
+
+
+def has_failed(state: State, rank: RankState) -> bool:
+    """For a fact. One that is gone without a word may have called C's exit(0)."""
+    is_known = rank.death is None or rank.death.code is not None
+    return is_known and is_blamed(state, rank)
 
 
 def judge_all(state: State, now: float) -> tuple[RankEnd, ...]:
@@ -31,7 +38,8 @@ def judge_all(state: State, now: float) -> tuple[RankEnd, ...]:
 def _judge(state: State, index: int, now: float) -> RankEnd:
     rank = state.ranks[index]
     end, blame, failure = _classify(state, rank)
-    death, code = rank.death or Death(None), _code(rank)
+    death = rank.death or Death(None)
+    code = rank.death.code if rank.death else _code(rank)
     at = failure.at if failure else rank.died_at if rank.death else state.monotonic(now)
     if blame == Blame.OWN and failure and failure.communication:
         blame = Blame.COMMUNICATION
@@ -104,6 +112,8 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
         )
     if rank.unfinished and (code == 0 or killed):
         return _UNFINISHED[rank.unfinished]
+    if rank.death and rank.death.code is None:
+        return _without_a_word(rank)
     if code == 0:
         lost = state.rules.needs_results and not rank.ended
         return ("exited", Blame.OWN, None) if lost else ("finished", Blame.NONE, None)
@@ -117,8 +127,20 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
     return ("signalled" if code < 0 else "exited"), Blame.OWN, None
 
 
+def _without_a_word(rank: RankState) -> tuple[End, Blame, None]:
+    if rank.signalled_at is not None:  # its launcher's patience has ended
+        return "killed", Blame.NONE, None
+    return (
+        ("finished", Blame.NONE, None)
+        if rank.left or rank.has_called_exec
+        else ("exited", Blame.OWN, None)
+    )
+
+
 def _exit_text(rank: RankState, end: End) -> str:
     code = _code(rank)
+    if rank.death and rank.death.code is None:
+        return _NO_WORD
     if rank.unfinished and end in ("hung", "stopped"):
         return UNFINISHED if end == "hung" else "NCCL work that another rank aborted"
     if end == "exited" and code == 0:

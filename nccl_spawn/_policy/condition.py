@@ -21,6 +21,13 @@ class Condition(NamedTuple):
     rate: float | None = None  # operations a second, of the busiest rank
 
 
+def foremost(job: State) -> tuple[int | None, State]:
+    """The world that stands for the job, if one does: a deadlocked one, or else the newest."""
+    if not job.is_shown_by_worlds:
+        return None, job
+    return max(job.live_worlds.items(), key=lambda pair: (bool(pair[1].watch.deadlock), pair[0]))
+
+
 def of(state: State, paces: Sequence[Pace], monotonic: float) -> Condition:
     now = monotonic - state.frozen
     if state.stop:

@@ -8,6 +8,7 @@ from .events import Cleared
 from .outcome import Outcome
 from .state import State
 from .stop import stops
+from .worlds import outcomes
 
 OTHERS_WAIT = 20.0  # on top of the grace, for another node's sweep and GPU check
 
@@ -16,9 +17,11 @@ def on_cleared(state: State, cleared: Cleared, now: float) -> State:
     state = state._replace(phase="concluding", swept_at=now, epoch=cleared.epoch)
     ends = blame.judge_all(state, now)
     # Freeing a GPU's memory can take a killed rank seconds. If it never dies, it is a survivor.
-    dying = {rank.pid for rank in state.ranks if rank.killed_at is not None}
+    ranks = (rank for each in (state, *state.worlds.values()) for rank in each.ranks)
+    dying = {rank.pid for rank in ranks if rank.killed_at is not None}
     leftovers = tuple(each for each in cleared.leftovers if each.pid not in dying)
-    return state._replace(swept=Outcome((), ends, leftovers, cleared.survivors, cleared.gpus))
+    launched = Outcome((), ends, leftovers, cleared.survivors, cleared.gpus)
+    return state._replace(swept=outcomes.of_job(state, launched, now))
 
 
 def finish_if_due(state: State, now: float) -> Result:
@@ -51,7 +54,7 @@ def _waits_for_others(state: State, now: float) -> bool:
 def _again(state: State, outcome: Outcome) -> Literal["restart", "resize"] | None:
     """This uses only what all nodes know alike, so that they agree."""
     kinds = {cause.kind for cause in (*outcome.causes, outcome.cause)}
-    if outcome.leaks or kinds - {"failure", "hang", "lost", "resize"}:
+    if outcome.leaks or kinds - {"failure", "hang", "lost", "resize", "command"}:
         return None
     if "lost" in kinds and not state.rules.replaces_lost_nodes:
         return None

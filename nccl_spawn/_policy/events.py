@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from .._protocol.messages import Frame
+from .._protocol.messages import Frame, Knock
 from .._protocol.records import record
 from .._system.sweep import Leftover
 from .outcome import Gpu
@@ -147,9 +147,33 @@ class NodeWaits(NamedTuple):
     """A new node wants to join."""
 
 
+@record
+class Knocked(NamedTuple):
+    """A process that we did not launch is about to make a default group."""
+
+    pid: int
+    knock: Knock
+    group: int = 0
+    ancestors: tuple[int, ...] = ()
+
+
+@record
+class Unwatched(NamedTuple):
+    """These have made a group, and cannot report to us."""
+
+    processes: tuple[Leftover, ...]
+
+
+@record
+class InWorld(NamedTuple):
+    world: int
+    event: "Event"
+
+
 Event = (
     (Tick | Frozen | Signalled | Halt | Joining | Placed | Launched | Cleared)
     | (Said | Dumped | LoadersDumped | Sampled | Counted | Exited | Remaining)
     | (StopAsked | PictureAsked)
+    | (Knocked | Unwatched | InWorld)
     | (NodeSaid | NodeLost | NodeWaits)
 )

@@ -81,6 +81,7 @@ def share(state: State, now: float) -> Result:
         gentle=state.picture.gentle,
         pictured=state.picture.served,
         views=state.picture.views,
+        worlds={each.generation: each.shared for each in state.worlds.values() if not each.key},
     )
     return (state, ()) if view == state.shared else (state._replace(shared=view), (Share(view),))
 
@@ -93,8 +94,10 @@ def _marked(state: State) -> int:
 
 
 def _own_outcome(state: State) -> Outcome | None:
-    causes = tuple(cause._replace(at=cause.at + state.epoch) for cause in state.causes)
-    return state.swept and state.swept._replace(causes=causes)
+    if state.swept is None:
+        return None
+    causes = (*state.causes, *state.swept.causes)
+    return state.swept._replace(causes=tuple(c._replace(at=c.at + state.epoch) for c in causes))
 
 
 def whole_outcome(state: State) -> Outcome:
@@ -111,6 +114,7 @@ def whole_outcome(state: State) -> Outcome:
     whole = own._replace(
         causes=(*own.causes, *causes, *losses(state)),
         ranks=tuple(sorted(ranks, key=lambda rank: rank.rank)),
+        wrappers=tuple(each for end in (own, *ends.values()) for each in end.wrappers),
         nodes_with_survivors=tuple(node for node, end in ends.items() if end.survivors),
     )
     return early_leavers.explain(whole)

@@ -21,6 +21,7 @@ Reason = Literal[
     "remote",
     "lost",
     "resize",
+    "command",
 ]
 End = Literal[
     "finished", "raised", "exited", "signalled", "stopped", "killed", "hung", "not_started"
@@ -86,6 +87,8 @@ class Outcome(NamedTuple):
     gpus: tuple[Gpu, ...] = ()
     nodes_with_survivors: tuple[int, ...] = ()  # other than this one
     early_exit: Hang | None = None  # the first failure came of a rank that had left early
+    wrappers: tuple[RankEnd, ...] = ()  # scripts that have raised after the ranks below them
+    status: int | None = None  # of a command that launches the ranks, and has ended by itself
 
     @property
     def leaks(self) -> bool:
@@ -109,6 +112,8 @@ class Outcome(NamedTuple):
     @property
     def exit_status(self) -> int:
         cause = self.cause
+        if self.status is not None:
+            return self.status
         if cause.kind == "failure":
             first = self.failures[0]
             # Such a rank may have died by a signal, but only because we raised in it.

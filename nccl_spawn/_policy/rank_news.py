@@ -1,6 +1,6 @@
 """Records what a rank says and how it ends."""
 
-from signal import SIGINT
+from signal import SIGINT, SIGKILL, SIGTERM
 
 from .._protocol import messages as m
 from .._system.signals import PASSED, SHOW, STOPS
@@ -27,22 +27,40 @@ def on_event(
             return _on_exit(state, index, death, now), ()
 
 
-def _fail(state: State, now: float) -> State:
-    return state if state.failed_at is not None else state._replace(failed_at=now)
+def _fail(state: State, rank: RankState, now: float) -> State:
+    """Another process may yet take the seat of one that has made no group."""
+    may_be_replaced = state.rules.is_world and not rank.joined
+    return (
+        state if state.failed_at is not None or may_be_replaced else state._replace(failed_at=now)
+    )
 
 
 def _on_exit(state: State, index: int, death: Death, now: float) -> State:
     rank = state.ranks[index]
-    if death.code is None:  # the rank's own word must do
-        death = death._replace(code=0 if rank.ended else 255)
+    if death.code is None:
+        death = death._replace(code=_code_by_its_word(state, rank))
     if not rank.failed:
         rank = rank._replace(ended_in_stop=state.stop is not None)
     rank = rank._replace(
         death=death, died_at=state.monotonic(now), moved_at=min(rank.moved_at, now)
     )
-    child = state.children[rank.child]._replace(reaped=True)
-    state = state.with_rank(index, rank).with_child(rank.child, child)
-    return _fail(state, now) if blame.is_blamed(state, rank) else state
+    if state.rules.is_world:
+        rank = rank._replace(has_called_exec=rank.mute and now > rank.muted_at + blame.SAME_SIGNAL)
+    else:
+        state = state.with_child(rank.child, state.children[rank.child]._replace(reaped=True))
+    state = state.with_rank(index, rank)
+    return _fail(state, rank, now) if blame.has_failed(state, rank) else state
+
+
+def _code_by_its_word(state: State, rank: RankState) -> int | None:
+    """The caller ignores SIGCHLD, or the rank is another's child."""
+    if not state.rules.is_world:
+        return 0 if rank.ended else 255
+    if rank.killed_at is not None:
+        return -SIGKILL
+    if rank.ended and rank.ended.interrupted:
+        return -(rank.heard[-1][0] if rank.heard else SIGTERM)
+    return 0 if rank.ended else None
 
 
 def _on_message(state: State, index: int, message: object, now: float) -> Result:
@@ -64,7 +82,7 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
         case m.Stack():
             return pictures.add(state, index, message), ()
         case m.Ended(failure) if failure:
-            return _fail(state, now), ()
+            return _fail(state, before, now), ()
     return state, ()
 
 

@@ -40,6 +40,12 @@ class Rules(NamedTuple):
     max_restarts: int = 0
     replaces_lost_nodes: bool = False
     host: str = ""
+    wraps: bool = False  # one command that starts its own ranks
+    is_world: bool = False  # of ranks that we did not launch: see worlds/
+
+    @property
+    def is_command_line(self) -> bool:
+        return self.signals_groups or self.wraps
 
 
 class Stop(NamedTuple):
@@ -47,12 +53,13 @@ class Stop(NamedTuple):
     signum: int  # what the ranks are sent
     at: float
     grace: float
+    binds: bool = True  # its deadlines hold for every rank, and not only after a fatal signal
 
 
 class Death(NamedTuple):
     """What was learnt from a rank's process when it ended."""
 
-    code: int | None  # negative for a signal; None if the caller ignores SIGCHLD
+    code: int | None  # negative for a signal; None if no status reaches us
     peak_memory: int | None = None
     crash: tuple[Frame, ...] = ()
     notes: tuple[str, ...] = ()
@@ -71,6 +78,9 @@ class RankState(NamedTuple):
 
     pid: int
     child: int  # the one that it is, or runs below
+    seat: int | None = None  # its rank, in a world
+    in_childs_group: bool = False  # there: the signal for that process group reaches it
+    offered: bool = False  # there: it has been sent the signal, if nobody could pass that on
     ready: bool = False  # its watchdog has started
     mute: bool = False  # it has no channel, or none any more
     muted_at: float = float("-inf")
@@ -137,6 +147,7 @@ class RankState(NamedTuple):
     death: Death | None = None
     died_at: float = 0.0  # monotonic
     ended_in_stop: bool = False
+    has_called_exec: bool = False  # or so it seems, since it outlived its channel
 
     @property
     def alive(self) -> bool:
@@ -200,6 +211,7 @@ class NodeView(NamedTuple):
     gentle: bool = False  # that is for a stall
     pictured: int = 0  # the last for which it has given its part
     views: tuple[RankView, ...] = ()
+    worlds: Mapping[int, "NodeView"] = {}  # of the job's own, by generation
 
 
 class AbortRound(NamedTuple):
@@ -296,7 +308,14 @@ class State(NamedTuple):
     lost: Mapping[int, Cause] = {}
     shared: NodeView = NodeView()  # what the others were last told
 
-    swept: Outcome | None = None  # this node's ranks and what they left, with no causes
+    worlds: Mapping[int, "State"] = {}  # numbered from 1
+    worlds_made: int = 0
+    looked_for_unwatched_at: float = 0.0
+    has_told_unwatched: bool = False
+    key: str = ""  # of a world: its rendezvous, unless that is the job's own
+    generation: int = 0  # of those, so many have come before it
+
+    swept: Outcome | None = None  # this node's ranks and what they left, without the causes above
     swept_at: float = 0.0
     epoch: float = 0.0  # time.time() less time.monotonic()
 
@@ -306,9 +325,28 @@ class State(NamedTuple):
     def with_child(self, index: int, child: Child) -> "State":
         return self._replace(children=(*self.children[:index], child, *self.children[index + 1 :]))
 
+    def with_world(self, number: int, world: "State") -> "State":
+        return self._replace(worlds={**self.worlds, number: world})
+
+    @property
+    def live_worlds(self) -> dict[int, "State"]:
+        return {n: world for n, world in self.worlds.items() if world.phase == "running"}
+
+    @property
+    def is_shown_by_worlds(self) -> bool:
+        """Whether what we have launched are only wrappers, of which there is nothing to say."""
+        return bool(self.live_worlds) and not any(rank.joined for rank in self.ranks)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every rank is known to us, or to another node that is stopping."""
+        known = len(self.ranks) + sum(len(view.peers) for view in self.others.values())
+        return not self.rules.is_world or known >= self.size or bool(self.lost)
+
     def number(self, index: int) -> int:
         """A local rank's number in the whole job."""
-        return (self.first_rank or 0) + index
+        seat = self.ranks[index].seat if self.rules.is_world else None
+        return (self.first_rank or 0) + index if seat is None else seat
 
     def monotonic(self, now: float) -> float:
         return now + self.frozen

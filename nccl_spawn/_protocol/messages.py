@@ -51,6 +51,7 @@ class Spec(NamedTuple):
     extra_stops: frozenset[int] = frozenset()
     signals_groups: bool = False  # a stop's signal goes to the whole process group
     scratch_folder: str = ""
+    is_whole: bool = True  # as in Whole
 
 
 class RankFds(NamedTuple):
@@ -112,6 +113,18 @@ class Level(NamedTuple):
 
 
 @record
+class Whole(NamedTuple):
+    """Every rank of its world reports to us, so an abort can be announced to all."""
+
+
+@record
+class Seated(NamedTuple):
+    """The answer to a Knock. With it come RankFds, or for a rank that moves a step counter."""
+
+    spec: Spec | None  # None: its group is its own affair
+
+
+@record
 class Release(NamedTuple):
     """The answer to Holding."""
 
@@ -127,6 +140,24 @@ class Look(NamedTuple):
 
 
 # From a rank.
+
+
+@record
+class Knock(NamedTuple):
+    """A process that we did not launch is about to make a default group."""
+
+    child: int  # the launched one, below which it runs
+    seat: int
+    size: int
+    rendezvous: str  # the same for all of that group
+    is_given: bool = False  # it goes by the variables with which it was started
+
+
+@record
+class AsksForStore(NamedTuple):
+    """It is about to open the store at the job's port. The answer: whether we host that."""
+
+    as_host: bool
 
 
 @record

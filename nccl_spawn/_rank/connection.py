@@ -51,6 +51,13 @@ class Connection:
             return not self.detached and self.steps.is_stopping()
         return False
 
+    def take_step_counter(self) -> None:
+        """Put the one that has just come in place of ours."""
+        fd = self.channel.received_fds.pop()
+        os.dup2(fd, self.fds.step_counter, inheritable=False)
+        os.close(fd)
+        self.steps = StepCounter(self.fds.step_counter)
+
     def close(self) -> None:
         """In a forked child."""
         if not self.detached:

@@ -19,8 +19,8 @@ if TYPE_CHECKING:  # so that this file imports on every system
     from .stop.pending import PendingException
 
 TICK = 0.1  # of the watchdog, in a stop
-# The command line, or multiprocessing, which ends a forked process with os._exit.
-Origin = Literal["script", "spawn", "fork"]
+# The command line; multiprocessing, which ends a forked process with os._exit; or somebody else.
+Origin = Literal["script", "spawn", "fork", "attached"]
 
 
 class CurrentRank:
@@ -36,8 +36,9 @@ class CurrentRank:
         self.send = connection.channel.send
         self.marks, self.origin = marks, origin
         self.main_thread = thread.get_ident()
-        self.exits_as_script = origin == "script"  # else in multiprocessing's order
+        self.exits_as_script = origin in ("script", "attached")  # else in multiprocessing's order
 
+        self.is_seated = True  # it has had the answer to its last Knock
         self.stopping = False
         self.answered = True  # the main thread has run the handler of the last nudge
         self.nudge: Callable[[], None] = lambda: None  # has that thread deliver what is pending

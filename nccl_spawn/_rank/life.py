@@ -14,7 +14,7 @@ from .._system import fork_mask, own_end
 from .._system.pristine import thread, time
 from .._system.signals import PASSED, STOPS
 from .._system.threads import unlisted
-from . import current, failures
+from . import current, failures, hook
 from .connection import Connection
 from .current import CurrentRank, Origin
 from .groups import communicators, gpu_work, sockets, teardown
@@ -46,7 +46,7 @@ _LAST_ERROR += ["last_exc"] * (sys.version_info >= (3, 12))
 
 
 def begin(spec: Spec, fds: RankFds, origin: Origin) -> CurrentRank:
-    """Make this process a rank. It must already lead a session and carry the marker."""
+    """Make this process a rank. It must carry the marker, and lead a session if we launched it."""
     connection = Connection(fds, spec.supervisor)
     send = connection.channel.send
     # The guardian sweeps only once. If that may have been before we were marked, we must go.
@@ -56,13 +56,14 @@ def begin(spec: Spec, fds: RankFds, origin: Origin) -> CurrentRank:
     pending = PendingException(send, _before_system_exit, return_watch.install)
     marks = MarkReader(connection, pending, _before_abort)
     rank = current.rank = CurrentRank(spec, connection, pending, marks, origin)
-    crash_dumps.install(connection.fds.dump)
+    crash_dumps.install(connection.fds.dump, keep_others=origin == "attached")
     wake_up.install(rank)
     signal_handlers.install(rank)
     unraisable_hook.install()
     dead_streams.install()
     on_import.install()
-    process_title.install(spec)
+    if origin != "attached":  # its launcher may know it by its command line
+        process_title.install(spec)
     fork_mask.install()  # last, so that it encloses the fork hooks of what we have imported
     try:
         unlisted(Watchdog(rank).run)
@@ -70,7 +71,8 @@ def begin(spec: Spec, fds: RankFds, origin: Origin) -> CurrentRank:
         problem = "exit code 1: it could not start a thread. Raise `ulimit -u` or the pid limit"
         rank.send(Ended(Failure(time.monotonic(), 1, problem)))
         os._exit(1)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, (*STOPS, *PASSED))
+    if origin != "attached":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (*STOPS, *PASSED))
     return rank
 
 
@@ -86,7 +88,9 @@ def _after_fork() -> None:
     gpu_work.forget()
     crash_dumps.uninstall()
     rank.connection.close()
-    process_title.mark_as_child(rank.spec)
+    if rank.origin != "attached":
+        process_title.mark_as_child(rank.spec)
+    hook.install()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -127,6 +131,18 @@ def finish(rank: CurrentRank, result: bytes | None = None) -> NoReturn:
     rank.ended = True
     rank.send(Ended(result=result))
     _leave(rank, 0)
+
+
+def end_attached(rank: CurrentRank, error: BaseException | None) -> None:
+    """Python has printed the error, and will exit with its own status unless a signal is due."""
+    loop_watch.uninstall()
+    code = _report(rank, error or SystemExit(), None)
+    is_pythons = code >= 0 or isinstance(error, KeyboardInterrupt)
+    at_once = error is not None
+    del error  # so that the frames are released and their files closed
+    _finish_users_work(rank, code)
+    at_once &= not _close(rank, code)
+    exit_path.set_status(rank, code if at_once or not is_pythons else 0, at_once)
 
 
 def _before_system_exit() -> None:
@@ -190,6 +206,8 @@ def _report(
         failure = failure._replace(communication=False)
     failure = failure._replace(at=rank.pending.first_seen(error) or failure.at)
     delivered = rank.send(Ended(failure)) and not rank.connection.is_abandoned()
+    if rank.origin == "attached":
+        return failure.exit_code
     with suppress(Exception):  # standard error may be closed
         if isinstance(error, SystemExit):
             if not isinstance(error.code, int):
@@ -202,14 +220,25 @@ def _report(
 
 
 def _leave(rank: CurrentRank, code: int) -> NoReturn:
+    _finish_users_work(rank, code)
+    _close_and_exit(rank, code)
+
+
+def _finish_users_work(rank: CurrentRank, code: int) -> None:
     rank.pending.on_end(failed=code != 0)
     exit_path.finish_users_work(rank, failed=code != 0)
     for name in _LAST_ERROR:  # they hold frames, and so groups and open files
         vars(sys).pop(name, None)
-    _close_and_exit(rank, code)
 
 
 def _close_and_exit(rank: CurrentRank, code: int, at_once: bool = False) -> NoReturn:
+    is_settled = _close(rank, code, at_once)
+    exit_path.set_status(rank, code, at_once or not is_settled)
+    sys.exit(code if code >= 0 else 128 - code)
+
+
+def _close(rank: CurrentRank, code: int, at_once: bool = False) -> bool:
+    """Return whether the interpreter may exit."""
     current.flush_streams()
     if not at_once:
         opened_files.drop_backups()
@@ -220,5 +249,4 @@ def _close_and_exit(rank: CurrentRank, code: int, at_once: bool = False) -> NoRe
             sockets.cut_gloo()  # a peer that waits for us must fail, as it would had we exited
         rank.released.wait()
     rank.torch_lock.acquire()
-    settled = teardown.join_threads(rank.spec.shutdown_timeout) and teardown.await_error_report()
-    exit_path.leave(rank, code, at_once=at_once or not settled)
+    return teardown.join_threads(rank.spec.shutdown_timeout) and teardown.await_error_report()

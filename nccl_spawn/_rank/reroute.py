@@ -27,6 +27,14 @@ def reroute(function: Any, through: Callable[..., Any]) -> bool:
     return True
 
 
+def unwrapped(module: Any, name: str) -> Any:
+    """The module's own function, below decorators, dispatchers and other libraries' wrappers."""
+    function = getattr(module, name, None)
+    while function and getattr(function, "__globals__", None) is not vars(module):
+        function = getattr(function, "__wrapped__", None)
+    return function
+
+
 def _call(*args: Any, _nccl_spawn: Any, **kwargs: Any) -> Any:
     return _nccl_spawn(*args, **kwargs)  # this runs with the globals of the function's module
 

@@ -1,6 +1,19 @@
 """The thread that answers the supervisor while the main thread is blocked."""
 
-from .._protocol.messages import Abort, Aborted, Cut, Inspect, Late, Level, Look, Release, Watch
+from .._protocol.messages import (
+    Abort,
+    Aborted,
+    Cut,
+    Inspect,
+    Late,
+    Level,
+    Look,
+    Release,
+    Seated,
+    Spec,
+    Watch,
+    Whole,
+)
 from .._system import dead_pipes
 from .._system.pristine import time
 from .current import TICK, CurrentRank, warn
@@ -53,6 +66,10 @@ class Watchdog:
             if call and call.optimizer is None and rank.pending.is_due:
                 warn("the grace is nearly over, so its save is interrupted, and is not whole")
             rank.pending.is_late = True
+        elif isinstance(message, Whole):
+            rank.spec = rank.spec._replace(is_whole=True)
+        elif isinstance(message, Seated):
+            self._move(message.spec)
         elif isinstance(message, Level):
             rank.are_level = message.are_level
         elif isinstance(message, Release):
@@ -68,6 +85,16 @@ class Watchdog:
         elif isinstance(message, Cut):
             with rank.torch_lock:
                 freeing.cut(message)
+
+    def _move(self, spec: Spec | None) -> None:
+        """To the world of its next default group, which knows nothing of the last one's end."""
+        rank = self._rank
+        if spec:
+            rank.connection.take_step_counter()
+            rank.marks.begin_anew()
+            rank.spec, rank.stopping, rank.are_level = spec, False, None
+            self._monitor, self._reporter = pulse.Monitor(rank), None
+        rank.is_seated = True
 
     def _follow_round(self) -> None:
         """An Announce only wakes us: the mark says which round it is."""

@@ -30,18 +30,20 @@ def encode(answer: dict[str, object]) -> bytes:
 
 def summary(facts: Facts, state: State, now: Condition, monotonic: float) -> dict[str, object]:
     program, *arguments = facts.command or [""]
+    pids = {state.number(i): rank.pid if rank.alive else None for i, rank in enumerate(state.ranks)}
+    first = min(pids, default=state.first_rank or 0)
     return {
         "state": now.state,
         "idle": None if now.idle is None else round(now.idle, 1),
         "operations_per_second": None if now.rate is None else round(now.rate, 2),
         "age": round(monotonic - state.started, 1),
-        "nprocs": state.rules.nprocs,
+        "nprocs": state.rules.nprocs or len(pids),
         "restarts": state.restarts,
         "command": shlex.join([os.path.basename(program), *arguments])[: visits.LONGEST_COMMAND],
         "log_folder": facts.log_folder,
         "is_command": facts.is_command,
-        "first_rank": state.number(0),
-        "pids": [rank.pid if rank.alive else None for rank in state.ranks],
+        "first_rank": first,
+        "pids": list(map(pids.get, range(first, max(pids, default=-1) + 1))),
     }
 
 

@@ -18,6 +18,9 @@ _OUR_FAULT = "the supervisor itself failed: "
 def show_aftermath(outcome: Outcome, console: Console) -> None:
     """Everything but the cause."""
     _show_clean_up(outcome, console)
+    for wrapper in outcome.wrappers[:1]:
+        error = wording.clipped(wrapper.traceback).rstrip("\n")
+        console.say(f"the script that started the ranks (pid {wrapper.pid}) then raised\n{error}")
     groups = _alike(outcome)[outcome.cause.kind == "failure" and not outcome.early_exit :]
     echoes = [rank for group in groups for rank in group if rank.blame == Blame.COMMUNICATION]
     for group in reversed(groups):

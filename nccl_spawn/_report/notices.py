@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 
-from .._policy.actions import Action, Notice, Show
+from .._policy.actions import Action, Notice, SayUnwatched, Show
 from .._policy.state import State
 from .._policy.stop import deadlines
 from .._system import terminal
+from .._system.sweep import Leftover
 from . import hang_text, picture, wording
 from .console import Console
 
@@ -21,6 +22,13 @@ def announce(action: Action, state: State, console: Console) -> None:
         case Show("stall", views, hang):
             for wait in {wait.where: wait for wait in hang.waits}.values():
                 console.say(hang_text.stall(wait, views))
+        case Show("kill") if state.rules.wraps:
+            console.say("the command has not ended and will be killed")
+        case Show() if state.rules.wraps:
+            head = heading(action, state) + "; " if action.occasion == "timeout" else ""
+            console.say(f"{head}no process of the command has a group now, so there are no stacks")
+        case SayUnwatched(processes):
+            console.say(_unwatched(processes))
         case Show(occasion, views, hang):  # it reads source files, whose disk may be what hangs
             head = heading(action, state)
             alarm = occasion == "deadlock"
@@ -47,6 +55,14 @@ def heading(show: Show, state: State) -> str:
     return "every rank waits for another" if live and held >= len(live) else "the ranks are running"
 
 
+def _unwatched(processes: tuple[Leftover, ...]) -> str:
+    first = processes[0]
+    return (
+        f"pid {first.pid} ({wording.printable(first.command, 80)}) and its peers are "
+        "not watched, only contained: install this release of nccl_spawn in their Python"
+    )
+
+
 def _waiting_for(notice: Notice, state: State) -> str:
     how = ""
     if terminal.has_terminal():
@@ -59,6 +75,8 @@ def _waiting_for(notice: Notice, state: State) -> str:
     for rank, place in notice.places.items():
         places[f" at {wording.printable(place)}" if place else ""].append(rank)
     awaited = [wording.ranks(ranks) + place for place, ranks in places.items()]
+    if awaited and state.rules.wraps:
+        awaited = ["the command"]
     for each in notice.processes[:_NAMED]:
         awaited.append(f"pid {each.pid} ({wording.printable(each.command, 80)})")
     if more := notice.processes[_NAMED:]:

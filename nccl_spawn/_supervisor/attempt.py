@@ -7,32 +7,29 @@ from contextlib import ExitStack, suppress
 
 from .._policy import actions as a
 from .._policy import events as e
-from .._policy.state import CpuUse, Rules
+from .._policy.state import Rules
 from .._protocol import messages as m
+from .._protocol.channel import Channel
+from .._protocol.door import VARIABLE, Address
 from .._protocol.paces import Pace
-from .._protocol.step_counter import PENDING, StepCounter
 from .._report import deaths
 from .._system import helper_group
+from .._system.assistant import Assistant
 from .._system.guardian import Guardian, Label
 from .._system.pristine import time
-from .._system.process import Process, stat_fields
-from .._system.relay import Relay
+from .._system.process import Process
 from .._system.scratch import remove_scratch, scratch_folder
 from .._system.signals import NUDGE
 from .._system.sweep import Members, describe, is_worker, send_to_all, wait_until_gone
 from .._system.titles import command_line
+from .._system.tree import Marker
+from .door import Door
 from .gpu import GpuCheck
-from .inspection import LoaderDumps
 from .loop import Loop
 from .rank_process import RankProcess, Started, Surroundings
-
-
-def _send_to_group(group: int, signums: Iterable[int]) -> bool:
-    with suppress(ProcessLookupError, PermissionError):
-        for signum in signums:
-            os.killpg(group, signum)
-        return True
-    return False
+from .ranks import Ranks
+from .store_host import StoreHost
+from .worlds import Worlds
 
 
 def _helpers(members: Members) -> list[Process]:
@@ -40,110 +37,119 @@ def _helpers(members: Members) -> list[Process]:
     return [each for each in leaders if helper_group.is_helper(each.pid)]
 
 
+def _common_spec(rules: Rules, marker: Marker) -> m.Spec:
+    settings, owner = rules.settings, Process.of(os.getpid())
+    return m.Spec(
+        *(0, 0, marker, owner, command_line(), settings.shutdown_timeout, settings.abort_after, {}),
+        hang_timeout=settings.hang_timeout,
+        extra_stops=rules.extra_stops,
+        signals_groups=rules.signals_groups,
+        scratch_folder=scratch_folder(marker),
+    )
+
+
 class Attempt:
     def __init__(
-        self, rules: Rules, loop: Loop, relayed: Collection[int] | None, label: Label
+        self,
+        rules: Rules,
+        loop: Loop,
+        relayed: Collection[int] | None,
+        label: Label,
+        store: tuple[str, int] | None,
     ) -> None:
-        """`relayed`: the terminal's signals to report. None: no relay, not even for Ctrl-Z."""
-        self._rules, self._settings, self._loop = rules, rules.settings, loop
-        self._owner, self._command = Process.of(os.getpid()), command_line()
-        self.ranks: list[RankProcess] = []
-        self._loader_dumps: dict[int, LoaderDumps] = {}
+        """`relayed`: the terminal's signals to report. None: no relay, not even for Ctrl-Z.
+
+        `store`: where to host one, if a client asks for that.
+        """
+        self._loop, self._store_port = loop, store[1] if store else 0
+        self._store = StoreHost(loop, *store) if store else None
         oom_kills = deaths.oom_kills()
         with ExitStack() as opened, ExitStack() as tied:
-            self._counter = StepCounter.create(rules.nprocs)
-            opened.callback(self._counter.close)
             tether = os.pipe()
             opened.callback(os.close, tether[0])
             tied.callback(os.close, tether[1])
             self.guardian = Guardian(watchdogs=rules.watchdogs, label=label)
             try:
+                self._launched = Ranks(rules.nprocs, self.guardian.tree, loop.post)
+                opened.callback(self._launched.counter.close)
+                self._door = Door(loop, self.guardian.tree, self._on_question)
+                tied.callback(self._door.close)
                 if relayed is not None:
                     self._start_relay(relayed, opened)
             except BaseException:
                 self.guardian.sweep_and_dismiss()
                 raise
             self._opened, self._tether = opened.pop_all(), tied.pop_all()
-        self._around = Surroundings(loop, self.guardian.tree, self._counter.fd, tether, oom_kills)
+        counter = self._launched.counter.fd
+        self._around = Surroundings(loop, self.guardian.tree, counter, tether, oom_kills)
+        self._spec = _common_spec(rules, self.guardian.marker)
+        self._worlds = Worlds(self._around, self._spec._replace(signals_groups=False))
         self.gpus = GpuCheck(self.guardian.tree)
         self._opened.callback(remove_scratch, self.guardian.marker)
+        self._opened.callback(self._worlds.close)
+        if self._store:
+            self._opened.callback(self._store.close)
+
+    @property
+    def ranks(self) -> list[RankProcess]:
+        return [*self._launched.processes.values(), *self._worlds.processes]
 
     def _start_relay(self, relayed: Collection[int], opened: ExitStack) -> None:
         def read() -> Iterator[e.Event]:
             if not (signums := relay.read()):
-                loop.unwatch(relay.fileno())
+                loop.unwatch(relay.socket.fileno())
             yield from (e.Signalled(signum, "relay") for signum in signums if signum in relayed)
 
         loop = self._loop
         # An embedded Python has no interpreter to run it. The guardian's warning says so.
         with suppress(FileNotFoundError, PermissionError):
-            relay = Relay(self.guardian.marker)
+            relay = Assistant.relay(self.guardian.marker)
             opened.callback(relay.dismiss)
-            loop.watch(relay.fileno(), read)
-            opened.callback(loop.unwatch, relay.fileno())
+            loop.watch(relay.socket.fileno(), read)
+            opened.callback(loop.unwatch, relay.socket.fileno())
+
+    def _on_question(self, process: Process, asked: object, channel: Channel) -> Iterable[e.Event]:
+        if isinstance(asked, m.Knock) and asked.child in self._launched.processes:
+            return self._worlds.on_knock(process, asked, channel)
+        if isinstance(asked, m.AsksForStore) and self._store:
+            return self._store.on_question(process, asked.as_host, channel)
+        channel.close()
+        return ()
 
     def launch(self, start: Callable[[m.Spec, RankProcess], Started]) -> e.Launched:
-        index = len(self.ranks)
-        times = self._settings.shutdown_timeout, self._settings.abort_after
-        spec = m.Spec(index, index, self.guardian.marker, self._owner, self._command, *times, {})
-        spec = spec._replace(
-            hang_timeout=self._settings.hang_timeout,
-            extra_stops=self._rules.extra_stops,
-            signals_groups=self._rules.signals_groups,
-            scratch_folder=scratch_folder(self.guardian.marker),
-        )
+        index = len(self._launched.processes)
+        address = {VARIABLE: str(Address(self._door.name, index, self._store_port))}
+        spec = self._spec._replace(local_rank=index, rank=index, environment=address)
         rank = RankProcess(index, self._around)
         self._opened.callback(rank.close)
         rank.launch(lambda: start(spec, rank))
-        self.ranks.append(rank)
+        self._launched.processes[index] = rank
         return e.Launched(rank.process.pid)
 
-    def paces(self) -> list[Pace]:
-        return [Pace.read(self._counter.fd, index) for index in range(len(self.ranks))]
+    def paces(self, world: int | None) -> list[Pace]:
+        ranks = self._launched if world is None else self._worlds.ranks.get(world)
+        return ranks.paces() if ranks else []
 
     def carry_out(self, action: a.Action) -> None:
+        launched = (
+            [rank.process.pid for rank in self._launched.processes.values()]
+            if self._worlds.ranks
+            else []
+        )
+        self._launched.carry_out(action, launched)
+        self._worlds.carry_out(action, launched)
         match action:
             case a.Begin():
-                self._counter.publish(PENDING)
                 live = (
                     rank for rank in self.ranks if not rank.channel.ended or rank.process.stat()
                 )
                 self.gpus.sample_soon(rank.process.pid for rank in live)
-            case a.Send(index, signum, to):  # one that is paused could not take it
-                self._send(self.ranks[index].process, to, signum, signal.SIGCONT)
             case a.OfferCtrlC():
                 self._nudge_helpers()
             case a.ListRemaining():
                 self._loop.post(e.Remaining(describe(wait_until_gone(self._at_work, 0))))
-            case a.Tell(index, message):
-                self.ranks[index].channel.send(message, wait=False)
-            case a.SetMark(mark):
-                mark.write(self._counter.fd)
-            case a.Nudge(index) if self.ranks[index].process.catches(NUDGE):
-                self.ranks[index].process.send(NUDGE)
-            case a.Kill(index, with_group):
-                to = "group" if with_group else "rank"
-                self._send(self.ranks[index].process, to, signal.SIGKILL)
             case a.KillTheRest():
                 send_to_all(filter(is_worker, self.guardian.tree.members()), signal.SIGKILL)
-            case a.Dump() | a.DumpLoaders() | a.ReadDump() | a.Sample():
-                self._inspect(action, self.ranks[action.rank])
-            case a.CountSteps() if (steps := self._counter.highest_count()) is not None:
-                self._loop.post(e.Counted(steps))
-            case a.SetLastStep(call):
-                self._counter.publish(call)
-
-    def _send(self, leader: Process, to: str, *signums: int) -> None:
-        now = leader.stat()
-        # A rank of start() leads a group only once it has run a line of ours.
-        if to == "rank" or (to == "group" and now and now.group != leader.pid):
-            leader.send(*signums)
-        elif to == "group" and now:
-            _send_to_group(leader.pid, signums)
-        elif _send_to_group(leader.pid, [0]):  # a dead rank's id is ours only by its members
-            members, is_for_all = self.guardian.tree.members().items(), to != "handlers in group"
-            rest = (each for each, now in members if now.group == leader.pid and each != leader)
-            send_to_all((each for each in rest if is_for_all or each.catches(signums[0])), *signums)
 
     def _nudge_helpers(self) -> None:
         for each in _helpers(self.guardian.tree.members()):
@@ -154,22 +160,6 @@ class Attempt:
         members = self.guardian.tree.members()
         helpers = {each.pid for each in _helpers(members)}
         return {p: now for p, now in members.items() if now.group not in helpers and is_worker(p)}
-
-    def _inspect(self, action: a.Action, rank: RankProcess) -> None:
-        match action:
-            case a.Dump():
-                rank.dump.ask(rank.process)
-            case a.DumpLoaders(index):
-                members = self.guardian.tree.members().items()
-                workers = (each for each, now in members if now.session == rank.process.pid)
-                self._loader_dumps[index] = LoaderDumps(workers)
-            case a.ReadDump(index):
-                self._loop.post(e.Dumped(index, rank.dump.answer()))
-                if dumps := self._loader_dumps.pop(index, None):
-                    self._loop.post(e.LoadersDumped(index, tuple(dumps.answers())))
-            case a.Sample(index) if fields := stat_fields(rank.process.pid):
-                seconds = sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK")
-                self._loop.post(e.Sampled(index, CpuUse(seconds, fields[0] in b"Tt")))
 
     def clear(
         self,

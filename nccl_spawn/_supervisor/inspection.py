@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -11,6 +12,13 @@ from .._system.process import Process
 from .._system.signals import DUMP, LOADER_DUMP
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_FATAL = {  # by the first word of faulthandler's name for it
+    "Segmentation": signal.SIGSEGV,
+    "Aborted": signal.SIGABRT,
+    "Bus": signal.SIGBUS,
+    "Illegal": signal.SIGILL,
+    "Floating": signal.SIGFPE,
+}
 
 
 class DumpFile:
@@ -34,6 +42,10 @@ class DumpFile:
     def crash(self) -> tuple[Frame, ...]:
         _, fatal, dump = self._text(0).rpartition("Fatal Python error")
         return (_parse(dump, None) or _parse(dump, self.main_thread)) if fatal else ()
+
+    def fatal_signal(self) -> int | None:
+        found = re.findall(r"Fatal Python error: (\w+)", self._text(0))
+        return _FATAL.get(found[-1]) if found else None
 
     def close(self) -> None:
         os.close(self.fd)

@@ -63,8 +63,8 @@ class Job:
         # A cycle would keep an error's frames alive.
         self.jobs_socket = JobsSocket(loop, proxy(self))
 
-    def paces(self) -> list[Pace]:
-        return self._attempt.paces() if self._attempt else []
+    def paces(self, world: int | None) -> list[Pace]:
+        return self._attempt.paces(world) if self._attempt else []
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
@@ -84,10 +84,10 @@ class Job:
         self.milestones = Milestones()
         self._handle(placed)
 
-    def launch(self, relayed: Collection[int] | None) -> None:
+    def launch(self, relayed: Collection[int] | None, store: tuple[str, int] | None = None) -> None:
         """Start the ranks, with a turn after each, so that a signal or a failure cuts it short."""
         attempt = self._attempt = Attempt(
-            self.state.rules, self._loop, relayed, self.jobs_socket.label
+            self.state.rules, self._loop, relayed, self.jobs_socket.label, store
         )
         self.keep_guardian(attempt.guardian)
         self.turn(0)
@@ -173,22 +173,27 @@ class Job:
             self.state, actions = step(self.state, event, time.monotonic())
             for action in actions:
                 self._guarded(partial(self._carry_out, action))
-            if self._attempt and isinstance(event, e.Said) and isinstance(event.message, m.Ended):
+            own = event.event if isinstance(event, e.InWorld) else event
+            if self._attempt and isinstance(own, e.Said) and isinstance(own.message, m.Ended):
                 self._attempt.gpus.sample_soon()
 
         self._guarded(decide)
 
     def _carry_out(self, action: a.Action) -> None:
-        if isinstance(action, a.Finish):
-            self._finish = action
-            self.jobs_socket.show(None)
-        elif isinstance(action, a.Show) and action.occasion == "visit":
-            self.jobs_socket.show(action)
+        own, state = action, self.state
+        if isinstance(action, a.InWorld):
+            own, state = action.action, self.state.worlds.get(action.world, state)
+        if isinstance(own, a.Finish):
+            self._finish = own
+        if isinstance(own, a.Finish | a.Leave):
+            self.jobs_socket.show(None, state)
+        elif isinstance(own, a.Show) and own.occasion == "visit":
+            self.jobs_socket.show(own, state)
             return
         if self._attempt:
             self._attempt.carry_out(action)
-        self.milestones.note_action(action, self.state)
-        notices.announce(action, self.state, self._console)
+        self.milestones.note_action(own, state)
+        notices.announce(own, state, self._console)
         self._front.on_action(action)
 
     def _guarded(self, work: Callable[[], object]) -> bool:

@@ -32,7 +32,7 @@ _numbers = itertools.count(1)
 class Visited(Protocol):
     state: State
 
-    def paces(self) -> Sequence[Pace]: ...
+    def paces(self, world: int | None) -> Sequence[Pace]: ...
 
 
 class JobsSocket:
@@ -70,16 +70,16 @@ class JobsSocket:
         self._shut()
         while self._unheard:
             self._dismiss(self._unheard.pop())
-        self.show(None)
+        self.show(None, self._job.state)
         while self._stopping:
             self._answer(self._stopping.pop(), answers.ending(outcome))
 
-    def show(self, action: Show | None) -> None:
+    def show(self, action: Show | None, state: State) -> None:
         """None: the ranks have gone, and no picture will come."""
         visitors, self._viewing = self._viewing, []
         for visitor in visitors:
             job = self._summary()
-            self._send_later(visitor, partial(answers.with_picture, job, action, self._job.state))
+            self._send_later(visitor, partial(answers.with_picture, job, action, state))
 
     def _shut(self) -> None:
         listener, self._listener = self._listener, None
@@ -119,23 +119,26 @@ class JobsSocket:
             word = b""
         self._unheard.remove(visitor)
         self._loop.unwatch(visitor.fileno())
-        state = self._job.state
+        world, state = condition.foremost(self._job.state)
         if word in (visits.STOP, visits.KILL):
             self._seat(visitor, self._stopping)
             return [e.StopAsked(at_once=word == visits.KILL)]
         if word in (visits.SHOW, visits.GLANCE) and state.ranks and not state.launching:
             self._seat(visitor, self._viewing)
             wanted = condition.picture_for(self._condition())
-            return [e.PictureAsked(wanted if word == visits.SHOW else "glance")]
+            asked = e.PictureAsked(wanted if word == visits.SHOW else "glance")
+            return [asked if world is None else e.InWorld(world, asked)]
         is_known = word in (visits.STATE, visits.SHOW, visits.GLANCE)
         self._answer(visitor, self._summary() if is_known else None)
         return ()
 
     def _condition(self) -> condition.Condition:
-        return condition.of(self._job.state, self._job.paces(), time.monotonic())
+        world, state = condition.foremost(self._job.state)
+        return condition.of(state, self._job.paces(world), time.monotonic())
 
     def _summary(self) -> dict[str, object]:
-        return answers.summary(self.facts, self._job.state, self._condition(), time.monotonic())
+        _, state = condition.foremost(self._job.state)
+        return answers.summary(self.facts, state, self._condition(), time.monotonic())
 
     def _answer(self, visitor: Any, answer: dict[str, object] | None) -> None:
         """It fits in the socket's buffer."""

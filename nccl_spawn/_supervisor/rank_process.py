@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .._policy.events import Event, Exited, Said
+from .._policy.events import Event, Exited, InWorld, Knocked, Said
 from .._policy.state import Death
 from .._protocol import messages as m
 from .._protocol.channel import Channel
 from .._report import deaths
 from .._system.descriptors import anonymous_file
 from .._system.pristine import time
-from .._system.process import Process
+from .._system.process import Process, ancestors
 from .._system.tree import Tree
 from .inspection import DumpFile
 from .loop import Loop
@@ -39,9 +39,20 @@ class Surroundings(NamedTuple):
     oom_kills: tuple[str, int] | None
 
 
+def knocked(process: Process, knock: m.Knock) -> Knocked:
+    now, above = process.stat(), tuple(each.pid for each in ancestors(process))
+    return Knocked(process.pid, knock, now.group if now else 0, above)
+
+
 class RankProcess:
-    def __init__(self, index: int, surroundings: Surroundings) -> None:
-        self._index, self._around = index, surroundings
+    def __init__(
+        self, index: int, surroundings: Surroundings, running: Process | None = None
+    ) -> None:
+        """`running`: a process that we did not launch. No exit status of that will reach us."""
+        self.index, self._around = index, surroundings
+        self.world: int | None = None
+        if running:
+            self.process = running
         self._pidfd: int | None = None
         self._gone_at: float | None = None
         self._poll: Callable[[], Exit | None] = lambda: None
@@ -61,6 +72,16 @@ class RankProcess:
         finally:
             os.close(self.fds.channel)
         self.process = Process.of(pid)
+        self._watch()
+
+    def attach(self, hand_over: Callable[[], object]) -> None:
+        try:
+            hand_over()
+        finally:
+            os.close(self.fds.channel)
+        self._watch()
+
+    def _watch(self) -> None:
         self._pidfd = self.process.pidfd()
         self._around.loop.watch(self.channel.fd, self._read)
         self.needs_polling = self._pidfd is None
@@ -76,16 +97,19 @@ class RankProcess:
         exit, now = self._poll(), time.monotonic()
         if self._gone_at is None and (exit or not self.process.stat()):
             self._gone_at = now
-        if self._gone_at is None or (exit is None and now < self._gone_at + _STATUS_WAIT):
+        if self._gone_at is None or not (exit or self.world or now >= self._gone_at + _STATUS_WAIT):
             return
-        self._around.tree.adopt_session(self.process.pid)
+        if self.world is None:
+            self._around.tree.adopt_session(self.process.pid)
+        elif signum := self.dump.fatal_signal():
+            exit = Exit(-signum)
         yield from self._read()
         death = Death(*exit) if exit else Death(None)
         if exit and exit.code < 0:
             notes = deaths.explain(-exit.code, exit.peak_memory, self._around.oom_kills)
             death = death._replace(crash=self.dump.crash(), notes=tuple(notes))
         self.close()
-        yield Exited(self._index, death)
+        yield self._addressed(Exited(self.index, death))
 
     def close(self) -> None:
         if self.dump.fd < 0:
@@ -102,10 +126,16 @@ class RankProcess:
         for message in self.channel.receive():
             if isinstance(message, m.Ready):
                 self.dump.main_thread = message.main_thread
-            yield Said(self._index, message)
+            if isinstance(message, m.Knock):
+                yield knocked(self.process, message)
+            else:
+                yield self._addressed(Said(self.index, message))
         if self.channel.ended:
             self._around.loop.unwatch(self.channel.fd)
-            yield Said(self._index, m.Disconnected())
+            yield self._addressed(Said(self.index, m.Disconnected()))
+
+    def _addressed(self, event: Event) -> Event:
+        return event if self.world is None else InWorld(self.world, event)
 
     def _on_gone(self) -> tuple[()]:
         self._around.loop.unwatch(self._pidfd)

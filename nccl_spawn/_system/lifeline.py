@@ -46,3 +46,16 @@ class Lifeline:
         if self._pidfd is not None:
             with suppress(OSError):
                 os.close(self._pidfd)
+
+
+def leave_with(owner: Process) -> None:
+    """Have this process exit when that one is gone."""
+    from .threads import background
+
+    def watch() -> None:
+        lifeline = Lifeline(owner)
+        while lifeline.wait():
+            pass
+        os._exit(0)
+
+    background("lifeline", watch)

@@ -8,6 +8,8 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
+_DEEPEST = 256
+
 
 class Stat(NamedTuple):
     state: str
@@ -102,3 +104,11 @@ class Process(NamedTuple):
                     os.kill(self.pid, signum)
         if fd is not None:
             os.close(fd)
+
+
+def ancestors(process: Process) -> list[Process]:
+    """Its parent first."""
+    found: list[Process] = []
+    while (now := process.stat()) and now.parent > 1 and len(found) < _DEEPEST:
+        found.append(process := Process.of(now.parent))
+    return found

@@ -9,11 +9,10 @@ import signal
 import sys
 import time
 
-from .lifeline import Lifeline
+from .lifeline import leave_with
 from .process import Process
 from .signals import PASSED, STOPS
 from .sweep import is_worker, resume
-from .threads import background
 from .tree import Marker, Tree
 
 # They arrive blocked, so none is lost or fatal while the interpreter starts.
@@ -24,14 +23,7 @@ def main() -> None:
     pid, born, *marker = map(int, sys.argv[1:])
     supervisor = Process(pid, born)
     tree = Tree(Marker(*marker), os.getsid(0))
-
-    def leave_with_supervisor() -> None:
-        lifeline = Lifeline(supervisor)
-        while lifeline.wait():
-            pass
-        os._exit(0)
-
-    background("lifeline", leave_with_supervisor)
+    leave_with(supervisor)
     while True:
         signum = signal.sigwait(TAKEN)
         if signum == signal.SIGTSTP:

@@ -13,13 +13,19 @@ def scratch_folder(marker: Marker) -> str:
     return os.path.abspath(f"{os.environ.get('TMPDIR') or '/tmp'}/nccl_spawn-{marker.value:x}")
 
 
+def part_of(folder: str, number: int) -> str:
+    """One that can be removed before the rest."""
+    return os.path.join(folder, f"{os.path.basename(folder)}.{number}")
+
+
 def litter_prefix(folder: str) -> str:
     """How the name of such a hidden folder begins."""
     return f".{os.path.basename(folder)}-"
 
 
 def note_litter(folder: str, hidden: str) -> None:
-    os.makedirs(folder, 0o700, exist_ok=True)
+    for each in (os.path.dirname(folder), folder):
+        os.makedirs(each, 0o700, exist_ok=True)
     os.symlink(hidden, os.path.join(folder, os.path.basename(hidden)))
 
 
@@ -58,13 +64,20 @@ def restore_backup(hidden: str) -> None:
 
 
 def remove_scratch(marker: Marker) -> None:
-    if os.path.exists(folder := scratch_folder(marker)):
+    remove(scratch_folder(marker))
+
+
+def remove(folder: str) -> None:
+    if os.path.exists(folder):
         import shutil
 
         with suppress(OSError):
             # Anyone can make a folder of that name, and so choose where its links lead.
             names = os.listdir(folder) if os.lstat(folder).st_uid == os.geteuid() else ()
-            for name in (each for each in names if each.startswith(litter_prefix(folder))):
-                restore_backup(hidden := os.readlink(os.path.join(folder, name)))
-                shutil.rmtree(hidden, ignore_errors=True)
+            for name in names:
+                if name.startswith(f"{os.path.basename(folder)}."):
+                    remove(os.path.join(folder, name))
+                elif name.startswith(litter_prefix(folder)):
+                    restore_backup(hidden := os.readlink(os.path.join(folder, name)))
+                    shutil.rmtree(hidden, ignore_errors=True)
         shutil.rmtree(folder, ignore_errors=True)

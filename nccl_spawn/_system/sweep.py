@@ -80,6 +80,7 @@ def sweep(
     tree: Tree,
     spare: Callable[[Process], bool] = lambda process: False,
     hurry: Callable[[], bool] = lambda: False,
+    term_wait: float = TERM_WAIT,
 ) -> Swept:
     """SIGTERM, a wait, SIGKILL, a wait. Cleaners and inner jobs' guardians go last."""
 
@@ -113,7 +114,7 @@ def sweep(
     named = describe(each for each in left if not _is_fork_server(each))
     leftovers = tuple(each for each in named if not each.command.startswith("["))
     resume(left)
-    wait_until_gone(workers, TERM_WAIT, each_round=terminate, give_up=hurry)
+    wait_until_gone(workers, term_wait, each_round=terminate, give_up=hurry)
     shared = {now.group for p, now in tree.members().items() if spare(p) or not is_worker(p)}
     if not (survivors := wait_until_gone(workers, KILL_WAIT, each_round=kill)):
         wait_until_gone(cleaners, CLEANER_WAIT, each_round=resume)

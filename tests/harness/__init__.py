@@ -8,6 +8,7 @@ from .commands import (
     ROOT,
     TESTS,
     TORCHRUN,
+    WRAPPED,
     command,
     free_port,
     meeting,

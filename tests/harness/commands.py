@@ -14,6 +14,7 @@ CLI = [sys.executable, "-m", "nccl_spawn"]
 JOBS = [sys.executable, "-c", "from nccl_spawn._jobs.command import main; main()"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 ENTRIES = ["cli", "start"]
+WRAPPED = ["shell", "wrap"]  # each rank below a shell, and --wrap torchrun
 
 
 def workload_file(module):
@@ -38,6 +39,12 @@ def command(entry, workload, nprocs=2, flags=(), options=None):
     if entry in ("cli", "torchrun"):
         launcher = CLI if entry == "cli" else TORCHRUN
         return [*launcher, f"--nproc-per-node={nprocs}", *flags, *script]
+    if entry == "shell":
+        shell = ["--no-python", "sh", "-c", '"$@"; exit $?', "sh", sys.executable]
+        return [*CLI, f"--nproc-per-node={nprocs}", *flags, *shell, *script]
+    if entry == "wrap":
+        inner = command("torchrun", workload, nprocs, [f"--master-port={free_port()}"])
+        return [*CLI, *flags, "--wrap", *inner]
     return [sys.executable, *script, entry, str(nprocs), json.dumps(options or {})]
 
 

@@ -45,7 +45,7 @@ class Job:
         """`warm` is a WarmParents. Without it the command starts as a user's does."""
         self.folder, self._warm = Path(folder), warm
         self.folder.mkdir(parents=True)
-        self._is_torchs = not {"mp", TORCHRUN[-1]}.isdisjoint(argv)
+        self._is_torchs = not {"mp", TORCHRUN[-1]}.isdisjoint(argv) and "--wrap" not in argv
         self.events_path = events or self.folder / "events"
         self.events_path.touch()
         environment = {

@@ -22,6 +22,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import takewhile
 from operator import methodcaller
+from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
@@ -30,6 +31,7 @@ import setproctitle
 _libc, _python = ctypes.CDLL(None), ctypes.pythonapi
 _libc.fopen.restype = ctypes.c_void_p
 _fork_exec = _posixsubprocess.fork_exec
+_HOOK = Path(__file__).parents[2] / "nccl_spawn.pth"
 _modules, _path, _exit_handlers = {}, [], []
 
 
@@ -69,7 +71,9 @@ def start(argv, environment, before, after=lambda: None, keep_fds=(), is_launche
             gc.freeze()  # a collected object of the parent's would close a descriptor by its number
             before()
             run = _replace_process(argv, environment, keep_fds)
-            _start_pythons_with(_warm_fork_exec if is_launcher else _fork_exec)
+            is_warm_below = is_launcher or "JOB_ALL_WARM" in environment
+            _start_pythons_with(_warm_fork_exec if is_warm_below else _fork_exec)
+            exec(_HOOK.read_text(), {})
             after()
         except BaseException:
             sys.excepthook(*sys.exc_info())

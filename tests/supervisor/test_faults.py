@@ -1,11 +1,11 @@
-"""Each fault ends as promised, under both entry points, with no process left."""
+"""Each fault ends as promised, however the ranks were launched, with no process left."""
 
 import time
 from signal import SIGINT, SIGTERM
 
 import pytest
 
-from harness import ENTRIES, SHORT_GRACE, STOPPING
+from harness import ENTRIES, SHORT_GRACE, STOPPING, WRAPPED
 from harness.faults import FAULTS, kill_group, kill_launcher, kill_pythons
 from harness.marks import needs_backend
 
@@ -32,7 +32,7 @@ def check_saved(job, entry):
 
 def check_raised(job, entry):
     assert (job.report["cause"]["kind"], job.report["cause"]["rank"]) == ("failure", 1)
-    if entry == "cli":
+    if entry != "start":
         assert job.err.endswith("ValueError: boom\n")
     else:
         [error] = job.events("error")
@@ -78,12 +78,25 @@ ROWS += [
 @pytest.mark.parametrize("entry", ENTRIES)
 @pytest.mark.parametrize(("fault", "network"), ROWS)
 def test_fault(launch, request, entry, fault, network):
+    check_row(launch, request, entry, fault, network)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("entry", WRAPPED)
+@pytest.mark.parametrize(("fault", "network"), ROWS[: len(FAULTS)])
+def test_fault_of_ranks_that_another_has_launched(launch, request, entry, fault, network):
+    check_row(launch, request, entry, fault, network)
+
+
+def check_row(launch, request, entry, fault, network):
     env = {"JOB_BACKEND": "nccl", **request.getfixturevalue("sim")} if fault.nccl else {}
     env["NCCL_SIM_REMOTE_ERROR"] = network
+    env |= {"JOB_IN_A_GROUP": "1", "JOB_ALL_WARM": "1"} if entry in WRAPPED else {}
     job = launch(entry, fault.workload, env=env)
     fault.apply(job)
     status = job.end(STOPPING)
-    assert status == (1 if job.events("error") and fault.status == 139 else fault.status), job
+    has_own_status = entry in ("start", "wrap") and fault.status == 139
+    assert status == (1 if has_own_status else fault.status), job
     if fault.cleaned is not None:
         assert job.ranks("finally") == list(fault.cleaned), job
     if check := CHECKS.get(fault.workload):

@@ -3,6 +3,7 @@
 from .. import other_nodes
 from ..actions import Result
 from ..state import RankState, State
+from . import stops
 
 _BEFORE_LATE = 0.9
 
@@ -11,7 +12,7 @@ def watch_closing(state: State, now: float) -> Result:
     """With no stop, the grace runs while all ranks of all nodes are ending their groups."""
     if state.stop or state.phase != "running":
         return state, ()
-    if not (state.closing and other_nodes.are_closing(state)):
+    if not (state.closing and state.is_whole and other_nodes.are_closing(state)):
         return state._replace(closing_since=None), ()
     return (state._replace(closing_since=now) if state.closing_since is None else state), ()
 
@@ -30,8 +31,19 @@ def late_point(state: State, otherwise: float = float("inf")) -> float:
     return (otherwise if since is None else since) + _BEFORE_LATE * grace(state)
 
 
+def late_for(state: State, rank: RankState) -> float:
+    since = _began_for(state, rank)
+    return float("inf") if since is None else since + _BEFORE_LATE * grace(state)
+
+
+def _began_for(state: State, rank: RankState) -> float | None:
+    if state.stop and not state.stop.binds:
+        return rank.signalled_at if stops.has_had_a_fatal_signal(state, rank) else None
+    return began(state)
+
+
 def end_for(state: State, rank: RankState) -> float:
-    if (since := began(state)) is None:
+    if (since := _began_for(state, rank)) is None:
         return float("inf")
     # A short grace_period is for the peers, not for the failed rank's own exit.
     return since + max(grace(state), state.rules.settings.shutdown_timeout * rank.failed)

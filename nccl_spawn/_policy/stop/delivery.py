@@ -17,7 +17,7 @@ OWN_COPY = 0.1  # how long a scheduler that signals every pid gets to reach a ra
 
 def is_stop(state: State, signum: int) -> bool:
     """Whether this signal, sent to the launcher now, stops the job."""
-    if signum == SIGINT and _at_debugger(state):
+    if signum == SIGINT and any(map(_at_debugger, (state, *state.live_worlds.values()))):
         return False
     return signum in STOPS or signum in state.rules.extra_stops
 
@@ -92,11 +92,20 @@ def send_the_stop(state: State, now: float) -> Result:
     stop = state.stop
     if not stop or state.phase != "running" or state.has_killed_all:
         return state, ()
+    if any(world.stop != stop for world in state.live_worlds.values()):  # its steps come first
+        return state, ()
     # Our own handler acts only once, so only the user's needs sparing a second copy.
     is_handled = bool(state.others) or any(stop.signum in rank.handlers for rank in state.ranks)
     if stop.reason in ("signal", "remote") and is_handled and now < stop.at + OWN_COPY:
         return state, ()
+    below = [r for world in state.live_worlds.values() for r in world.ranks if r.answers]
+    but = frozenset(rank.pid for rank in below if rank.signalled_at is not None)
     to_group = state.rules.signals_groups or stop.signum in state.from_terminal
+    if state.rules.wraps and state.ranks and not state.ranks[0].alive:
+        # It can pass nothing on now, but its end may have signalled its children.
+        to_group |= state.monotonic(now) >= state.ranks[0].died_at + OWN_COPY
+    elif state.rules.wraps and below and len(but) == len(below):
+        return state, ()  # so it has had the signal too, and a second would end its patience
     wanted: Literal["alone", "with its group"] = "with its group" if to_group else "alone"
     held_back = _failing_ranks(state)
     actions: list[Action] = []
@@ -110,20 +119,30 @@ def send_the_stop(state: State, now: float) -> Result:
         if needs_it:
             signum = stops.signal_for(state, rank)
             rank = _expecting(rank, signum)
-            actions.append(Send(index, signum, "group" if to_group else "rank"))
-        elif to_group and rank.alive:
-            actions.append(Send(index, stop.signum, "rest of group"))
+            actions.append(Send(index, signum, "group" if to_group else "rank", but))
+        elif to_group and (rank.alive or (state.rules.wraps and stop.reason != "failure")):
+            actions.append(Send(index, stop.signum, "rest of group", but))
         elif to_group:  # torchrun sends nothing here, so an upload with no handler goes on
-            actions.append(Send(index, stop.signum, "handlers in group"))
+            actions.append(Send(index, stop.signum, "handlers in group", but))
         # It will not say that it took it. But one whose channel has only just closed is exiting.
         if rank.alive and (rank.mute or not rank.ready) and stop.at > rank.muted_at + SAME_SIGNAL:
             rank = rank._replace(reached_at=rank.reached_at or state.monotonic(now))
         rank = rank._replace(signalled_at=now if rank.signalled_at is None else rank.signalled_at)
         state = state.with_rank(index, rank)
         state = state.with_child(rank.child, child._replace(signalled=wanted))
+        state = _signalled_with(state, rank.child, now) if to_group else state
     if actions and to_group and stop.signum == SIGINT:
         actions.append(OfferCtrlC())
     return state, tuple(actions)
+
+
+def _signalled_with(state: State, child: int, now: float) -> State:
+    for number, world in state.live_worlds.items():
+        for index, rank in enumerate(world.ranks):
+            if (rank.child, rank.in_childs_group, rank.signalled_at) == (child, True, None):
+                world = world.with_rank(index, rank._replace(signalled_at=now))
+        state = state.with_world(number, world)
+    return state
 
 
 def _failing_ranks(state: State) -> list[int]:

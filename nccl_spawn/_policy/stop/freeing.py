@@ -57,6 +57,8 @@ def when_late(state: State, now: float) -> Result:
         return state, ()
     actions: list[Action] = []
     for index, rank in enumerate(state.ranks):
+        if now < deadlines.late_for(state, rank):
+            continue
         # After a peer's failure, an error that is still in flight is most likely the cause.
         may_be_cause = rank.unwinding and state.stop and state.stop.reason == "failure"
         if state.stop and rank.answers and not (rank.told_late or rank.ended or may_be_cause):
@@ -72,7 +74,7 @@ def when_late(state: State, now: float) -> Result:
 
 def after_an_error(state: State, now: float) -> Result:
     """With no stop, a rank that has raised and is ending its groups has given their work up."""
-    for index, rank in enumerate(() if state.stop else state.ranks):
+    for index, rank in enumerate(state.ranks if state.is_whole and not state.stop else ()):
         has_raised = rank.teardown and (rank.unwinding or rank.failed)
         if has_raised and rank.progress.busy and _waits(state, rank, now) and not rank.abort_at:
             why = Why("asked", state.number(index))
@@ -92,7 +94,12 @@ def _free(state: State, index: int, keys: Iterable[GroupKey], why: Why, now: flo
     rank, groups = state.ranks[index], frozenset(keys)
     busy, gloo = rank.progress.busy, of_backend("gloo", groups) - rank.cut
     is_on_gpu = of_backend("nccl", groups) or (busy and why.reason == "grace")
-    if is_on_gpu and (rank.abort_at is None or rank.abort_at < (deadlines.began(state) or 0)):
+    # A rank that we do not know could be fed a wrong value, and would not hear of it.
+    if (
+        is_on_gpu
+        and state.is_whole
+        and (rank.abort_at is None or rank.abort_at < (deadlines.began(state) or 0))
+    ):
         rank = rank._replace(wants_abort=rank.wants_abort or why, freed_at=now)
     # Making a group, or NCCL's communicator, waits in the store.
     in_store = not busy and all(key.backend != "gloo" for key in groups) and not rank.cut_off

@@ -1,6 +1,6 @@
 """When a rank is killed, and when one that holds on for its peers may exit."""
 
-from signal import SIGINT, SIGKILL
+from signal import SIGKILL
 
 from ..._protocol.messages import Release
 from ..actions import Action, Kill, KillTheRest, Result, Tell
@@ -25,10 +25,12 @@ def _is_over(state: State, rank: RankState, now: float) -> bool:
 
 def _would_be_dead(state: State, rank: RankState, now: float) -> bool:
     """Under torch's launchers the signal would have ended it, and we can do no better."""
-    if not state.stop or state.stop.signum == SIGINT or rank.signalled_at is None:
+    if rank.signalled_at is None or not stops.has_had_a_fatal_signal(state, rank):
         return False
     progress = rank.progress
-    can_be_freed = progress.busy or (progress.in_a_wait and rank.freed_at is None)
+    can_be_freed = (
+        state.is_whole if progress.busy else (progress.in_a_wait and rank.freed_at is None)
+    )
     is_late = now >= max(rank.signalled_at, rank.freed_at or 0) + UNTAKEN
     is_saving = progress.saving or rank.seen_saving
     return is_late and stops.is_unaware(state, rank) and not (can_be_freed or is_saving)
@@ -39,7 +41,7 @@ def carry_out(state: State, now: float) -> Result:
     for index, rank in enumerate(state.ranks):
         if rank.overdue and rank.shown and rank.alive and rank.killed_at is None:
             state = state.with_rank(index, rank._replace(killed_at=now))
-            actions.append(Kill(index, with_group=_is_over(state, rank, now)))
+            actions.append(Kill(index, _is_over(state, rank, now) and not state.rules.is_world))
     return state, tuple(actions)
 
 

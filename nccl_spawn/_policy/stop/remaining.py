@@ -33,4 +33,8 @@ def sweep_if_due(state: State, now: float) -> Result:
 def _have_ranks_ended(state: State, now: float) -> bool:
     killed = (rank for rank in state.ranks if rank.killed_at is not None)
     given_up = {rank.child for rank in killed if now >= (rank.killed_at or 0) + REAP_WAIT}
+    # With no stop, those that have outlived their wrappers are like any other process that has.
+    below = (rank for world in state.live_worlds.values() for rank in world.ranks if state.stop)
+    if any(rank.alive and now < (rank.killed_at or now) + REAP_WAIT for rank in below):
+        return False
     return all(child.reaped or index in given_up for index, child in enumerate(state.children))

@@ -3,6 +3,7 @@
 from signal import SIGINT, SIGTERM
 
 from ..._protocol.messages import Watch
+from ..._system.signals import STOPS
 from ..actions import Begin, Notice, Result, Tell
 from ..events import Halt
 from ..outcome import Cause, Reason
@@ -17,7 +18,7 @@ def begin(state: State, reason: Reason, signum: int, now: float) -> Result:
     grace = state.rules.settings.shutdown_timeout
     if reason == "failure" and state.grace_period is not None:
         grace = state.grace_period
-    stop = Stop(reason, signum, now, grace)
+    stop = Stop(reason, signum, now, grace, binds=not state.rules.is_world)
     watch = (Tell(index, Watch()) for index, rank in enumerate(state.ranks) if rank.alive)
     return state._replace(stop=stop), (Begin(stop), *watch)
 
@@ -78,6 +79,16 @@ def is_unaware(state: State, rank: RankState) -> bool:
     return not is_unheard and signum not in rank.handlers | rank.handled
 
 
+def has_had_a_fatal_signal(state: State, rank: RankState) -> bool:
+    """One that would have ended it at once without us."""
+    if not state.stop or rank.signalled_at is None:
+        return False
+    if not state.rules.is_world:
+        return state.stop.signum != SIGINT
+    signums = {signum for signum, _ in rank.heard} - rank.handlers - rank.handled
+    return not signums.isdisjoint(set(STOPS) - {SIGINT})
+
+
 def begin_if_due(state: State, now: float) -> Result:
     """After a failure. Also at the timeout, unless it has ranks to show first: see pictures.py."""
     failed, joining = state.failed_at, state.joining_since
@@ -101,6 +112,8 @@ def _timeout_matters(state: State) -> bool:
 
 def notice_if_slow(state: State, now: float) -> Result:
     if not state.stop or state.noticed or state.impatient or now < state.stop.at + NOTICE_AFTER:
+        return state, ()
+    if state.is_shown_by_worlds or not state.stop.binds:
         return state, ()
     places = {
         state.number(index): rank.progress.where

@@ -130,7 +130,9 @@ def _advance(state: State, now: float) -> Result:
         running = running._replace(stage="reading")
         actions += map(ReadDump, dict.fromkeys([*silent, *_loading(running)]))
     state = state._replace(inspection=running)
-    if actions or running.stage in ("asking", "dumping"):
+    # A stop or a kill may follow, so a world's stacks come first.
+    is_early = any(world.inspection for world in state.live_worlds.values())
+    if actions or is_early or running.stage in ("asking", "dumping"):
         return state, tuple(actions)
     return _complete(state, running, now)
 
@@ -198,7 +200,8 @@ def _show(state: State, taken: Inspection, now: float) -> Result:
     if proven:  # the picture has the longer times
         hang = proven if occasion == "deadlock" else hang._replace(is_deadlock=True)
         state = state._replace(watch=state.watch._replace(told=(proven.wait_numbers, proven.gone)))
-    actions: list[Action] = [Show(occasion, seen, hang)] * any(not each.end for each in seen)
+    is_news = any(not each.end for each in seen) and not state.is_shown_by_worlds
+    actions: list[Action] = [Show(occasion, seen, hang)] * is_news
     if occasion == "asked" or (occasion == "deadlock" and not state.rules.settings.hang_timeout):
         return state, tuple(actions)  # a job that goes on will end somewhere else
     ranks = [

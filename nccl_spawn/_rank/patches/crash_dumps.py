@@ -5,9 +5,15 @@ import signal
 
 from ..._system.signals import DUMP
 
+_is_ours = False
 
-def install(fd: int) -> None:
-    faulthandler.enable(fd)
+
+def install(fd: int, keep_others: bool) -> None:
+    """`keep_others`: a script that has enabled faulthandler keeps its reports of a crash."""
+    global _is_ours
+    _is_ours = _is_ours or not (keep_others and faulthandler.is_enabled())
+    if _is_ours:
+        faulthandler.enable(fd)
     signal.signal(DUMP, signal.SIG_IGN)  # faulthandler restores this at exit; the default kills
     faulthandler.register(DUMP, fd)
 
@@ -15,4 +21,5 @@ def install(fd: int) -> None:
 def uninstall() -> None:
     """In a forked child, whose crash is not the rank's."""
     faulthandler.unregister(DUMP)
-    faulthandler.enable(2)
+    if _is_ours:
+        faulthandler.enable(2)

@@ -6,8 +6,9 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
+from ..._system import process
 from ..._system.pristine import time
 from ..current import CurrentRank
 from ..saves.threads import wait_for_saves
@@ -19,7 +20,9 @@ _FLUSH = 2.0
 def finish_users_work(rank: CurrentRank, failed: bool) -> None:
     """Join threads and run exit handlers now, while the groups are still usable."""
     join = threading._shutdown  # type: ignore[attr-defined]
-    steps = [join, atexit._run_exitfuncs]
+    # In a fork that we did not make they are its parent's.
+    is_others_fork = rank.origin == "attached" and (now := process.stat(os.getpid())) and now.forked
+    steps = [join, bool if is_others_fork else atexit._run_exitfuncs]
     if util := sys.modules.get("multiprocessing.util"):
         # This multiprocessing ends its daemon children first, and a thread may be waiting for that.
         early = not rank.exits_as_script and sys.version_info < (3, 13) and not failed
@@ -62,16 +65,15 @@ def _limit_queue_flushes(util: Any) -> None:
             finalizer._callback = join
 
 
-def leave(rank: CurrentRank, code: int, at_once: bool) -> NoReturn:
+def set_status(rank: CurrentRank, code: int, at_once: bool) -> None:
     """`code` is negative for a signal. `at_once` skips the rest of the process's exit."""
     for signum in signal_handlers.stops:
         signal.signal(signum, signal.SIG_DFL if signum == -code else signal.SIG_IGN)
     wake_up.uninstall()
     if code < 0:
-        _die_by_signal(-code, at_once, rank.origin == "fork")
+        _die_by_signal(-code, at_once, rank.origin in ("fork", "attached"))
     if at_once:
         os._exit(code)
-    sys.exit(code if code >= 0 else 128 - code)
 
 
 def _die_by_signal(signum: int, at_once: bool, forked: bool) -> None:

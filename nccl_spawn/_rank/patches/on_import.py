@@ -1,5 +1,6 @@
 """Adapts a few modules as they are imported, so that we never import torch ahead of the script."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from ..._protocol.writers import DCP, OF_FILES
 from .. import current
 from ..groups import communicators
 from ..import_hook import AfterImport
+from ..waits import calls
 from . import (
     batched_sends,
     checkpoint_save,
@@ -20,10 +22,12 @@ from . import (
     other_aborts,
     signal_handlers,
     store,
+    store_clients,
     update_count,
     writers,
 )
 
+_HIDDEN = ("first_group", "script_end", "store_clients")  # from tracebacks
 _PATCHES: dict[str, list[Callable[[Any], None]]] = {
     communicators.C10D: [
         destroy.install,
@@ -31,6 +35,7 @@ _PATCHES: dict[str, list[Callable[[Any], None]]] = {
         batched_sends.install,
         operations.install,
         other_aborts.install,
+        store_clients.install,
     ],
     "torch.distributed.rendezvous": [store.install],
     **{name: [writers.install] for name in OF_FILES},
@@ -61,4 +66,5 @@ _HOOK = AfterImport(_PATCHES.keys(), _apply)
 
 
 def install() -> None:
+    calls.files.update(f"{os.path.dirname(__file__)}/{each}.py" for each in _HIDDEN)
     _HOOK.install()

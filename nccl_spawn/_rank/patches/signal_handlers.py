@@ -4,6 +4,7 @@ The script never sees ours. It is shown the default, and when it sets the defaul
 """
 
 import _signal  # type: ignore[import-not-found]
+import os
 import signal
 from collections.abc import Callable
 from functools import partial
@@ -12,12 +13,14 @@ from typing import Any
 
 from ..._protocol.messages import Handlers
 from ..._system import dead_pipes
+from ..._system.process import Process
 from ..._system.signals import DUMP, NUDGE, SHOW, STOPS
 from .. import current
 from ..current import CurrentRank
 from ..reroute import hide_from_dynamo
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
+_native: set[int] = set()
 _replaced: dict[int, Any] = {}
 stops: set[int] = set(STOPS)  # and those that --signals-to-handle adds
 
@@ -44,9 +47,12 @@ def install(rank: CurrentRank) -> None:
     _OURS.update(dict.fromkeys(stops, _on_stop_signal))
     rank.nudge = partial(_nudge, rank)
     _stand_in(NUDGE, _get_handler(NUDGE))
+    caught = Process(os.getpid(), 0).caught(False) if rank.origin == "attached" else ()
     for signum in (*stops, SHOW):
         handler = _get_shown(signum)
-        if handler in (signal.SIG_DFL, _default(signum)):
+        if handler == signal.SIG_DFL and signum in caught:  # by native code
+            _native.add(signum)
+        elif handler in (signal.SIG_DFL, _default(signum)):
             _stand_in(signum, handler)
         elif callable(handler) and signum in stops:
             _set_handler(signum, _UsersHandler(handler))
@@ -93,6 +99,7 @@ def _set_and_report(signum: int, handler: Any) -> Any:
     """Tell the supervisor of the user's handlers now: when a stop comes, the GIL may be held."""
     previous, rank = _get_shown(signum), current.rank
     is_default = handler == _default(signum)
+    _native.discard(signum)
     if rank and signum == DUMP and is_default and previous == handler:
         return previous  # Lightning, for one, saves every handler and sets it again
     if (
@@ -115,7 +122,7 @@ def _set_and_report(signum: int, handler: Any) -> Any:
 
 def _report_handlers(rank: CurrentRank) -> None:
     own = (each for each in stops if _get_handler(each) not in (_on_stop_signal, signal.SIG_DFL))
-    rank.send(Handlers(frozenset(map(int, own))))
+    rank.send(Handlers(frozenset(map(int, (*own, *_native)))))
 
 
 def _on_stop_signal(signum: int, frame: FrameType | None) -> None:

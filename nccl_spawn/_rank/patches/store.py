@@ -14,9 +14,11 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from ..._system.pristine import time
+from ..._system.store_main import serve
 from .. import current
 from ..current import CurrentRank
-from ..groups import communicators, sockets
+from ..groups import sockets
+from .store_clients import is_hosted
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -41,6 +43,11 @@ def install(module: Any) -> None:
         if me is None or world_size < 1 or not 0 < port < 65536:
             return plain()
         me.pending.on_recovery()
+        if me.origin == "attached":  # its store is its launcher's, and may outlive it
+            sockets.store_ports.add(port)
+            if rank != 0:
+                _await_listener(hostname, port, timeout.total_seconds())
+            return plain()
         store = _connect(me, plain, hostname, port, rank, timeout)
         return _next_generation(store, rank, world_size)
 
@@ -63,29 +70,19 @@ def _connect(
             return _connect(me, plain, host, port, rank, timeout)
         finally:
             os.environ[_AGENT_STORE] = "True"
-    if rank != 0 or os.environ.get(_AGENT_STORE) == "True":
+    if rank != 0 or os.environ.get(_AGENT_STORE) == "True" or is_hosted(port, as_host=True):
         _await_listener(host, port, timeout.total_seconds())
         return plain()
     if port not in _servers:
         if known and _is_listening(host, port):  # an earlier generation's rank 0 still hosts it
             return TCPStore(host, port, None, False, timeout)
         if port == me.spec.loopback_port and host in ("127.0.0.1", "localhost"):
-            _servers[port] = _loopback_server(host, port, timeout)
+            listener = socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
+            _servers[port] = serve(listener, host, timeout)
     store = plain()
     _servers.setdefault(port, store)
     me.hosts_store = True
     return store
-
-
-def _loopback_server(host: str, port: int, timeout: timedelta) -> Any:
-    """Left to itself, a store listens on every interface. torch's own call shares this one."""
-    from torch.distributed import TCPStore
-
-    listener = socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
-    options = {"multi_tenant": True, "master_listen_fd": listener.detach()}
-    if (2, 4) <= communicators.torch_version() < (2, 8):  # their libuv server takes no socket
-        options["use_libuv"] = False
-    return TCPStore(host, port, None, True, timeout, False, **options)
 
 
 def _is_listening(host: str, port: int) -> bool:

@@ -6,6 +6,9 @@ from ..saves import update_counts
 
 
 def install(module: Any) -> None:
+    hooks = module._global_optimizer_post_hooks.values()
+    if any(getattr(each, "__module__", "") == __name__ for each in hooks):  # in a rank's fork
+        return
     torch, before_2_3 = module.torch, getattr(module, "is_compiling", None)
 
     def after_step(optimizer: Any, args: object, kwargs: object) -> None:

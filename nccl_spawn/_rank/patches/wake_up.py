@@ -13,8 +13,10 @@ _set = signal.set_wakeup_fd
 
 
 def install(rank: CurrentRank) -> None:
-    _set(rank.connection.fds.channel, warn_on_full_buffer=False)
+    previous = _set(rank.connection.fds.channel, warn_on_full_buffer=False)
     signal.set_wakeup_fd = _lend
+    if previous != -1 and rank.origin == "attached":
+        _lend(previous)
 
 
 def uninstall() -> None:

@@ -19,10 +19,7 @@ _codes: list[CodeType] = []  # not a set, where those of one name would be equal
 def install(module: Any) -> None:
     calls.files.update((__file__, reroute.__file__))
     for name, parameter in OF_FILES[module.__name__].items():
-        function = getattr(module, name, None)
-        # NumPy's are native dispatchers, and other libraries may have wrapped torch's.
-        while function and getattr(function, "__globals__", None) is not vars(module):
-            function = getattr(function, "__wrapped__", None)
+        function = reroute.unwrapped(module, name)
         ending = _ENDINGS.get(name, "") if module.__name__.startswith("numpy.") else ""
         if function and reroute.reroute(function, partial(_write, parameter, ending)):
             _codes.append(function.__code__)

@@ -27,6 +27,9 @@ class MarkReader:
     ) -> None:
         self._connection, self._pending, self._on_spoiled = connection, pending, on_spoiled
         self._main_thread = thread.get_ident()
+        self.begin_anew()
+
+    def begin_anew(self) -> None:
         self.answered = self.carried_out = 0  # rounds
         self._counts: list[tuple[Any, int]] = []  # of each backend, when it was found idle
         self._claimed = self._spoiled_in = -1

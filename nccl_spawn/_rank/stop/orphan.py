@@ -21,20 +21,29 @@ class Orphan:
         self._warned_at: float | None = None
         self._has_cut = False
         rank.released.set()
-        if not rank.stopping and not rank.ended:
-            signal.pthread_kill(rank.main_thread, signal.SIGTERM)
+        self._owes_signal = not rank.stopping
         rank.stopping = True
+        if rank.origin != "attached":
+            self._signal()
+
+    def _signal(self) -> None:
+        rank, is_owed, self._owes_signal = self._rank, self._owes_signal, False
+        if is_owed and not rank.ended:
+            signal.pthread_kill(rank.main_thread, signal.SIGTERM)
 
     def act(self, report: Progress) -> None:
         rank, now = self._rank, time.monotonic()
         mark, fd = rank.marks.read(), rank.connection.fds.step_counter
         is_blocked = min(report.blocked or 0, now - self._since) > _FREED_AFTER
+        # The guardian ends its wrapper first, which must not go on, and may pass the signal on.
+        if now > self._since + _WARNING and not rank.pending.has_had_signal:
+            self._signal()
         if mark.announced > rank.marks.carried_out:
             self._warned_at = self._warned_at or now
             if rank.marks.answered == mark.announced and now > self._warned_at + _WARNING:
                 Mark(mark.announced, mark.announced).write(fd)
                 freeing.carry_out_round(rank, _WHY)
-        elif is_blocked and report.busy and communicators.live_nccl():
+        elif is_blocked and report.busy and rank.spec.is_whole and communicators.live_nccl():
             if rank.connection.detached:
                 freeing.ask_for_abort(rank)
             else:

@@ -53,6 +53,9 @@ class PendingException:
         self.joins_threads = False  # the main thread does, at exit
         self.wants_abort = False  # the script or torch does, with no stop, so it may recover
         self.is_late = False  # nothing may delay the exception any longer
+        # For a rank whose code we have not called: whether that has ended, and what we raise in it.
+        self.is_over: Callable[[], bool] = bool
+        self.on_raise: Callable[[BaseException], None] = lambda error: None
         self._interrupt = False
         self._exit = False  # NCCL was aborted, and the main thread has not been told
         self._wrong_read = False  # it was blocked in a read of the GPU then
@@ -189,7 +192,7 @@ class PendingException:
         if self.joins_threads:  # an abort is no reason to leave a thread's save behind
             self._exit = False
         was_reading, self._wrong_read = self._wrong_read, False
-        if self.shielded:
+        if self.shielded or self.is_over():
             return
         if self.is_due and not was_reading and self._waits_for_call(frame):
             return
@@ -215,7 +218,11 @@ class PendingException:
         postponing.abandon_save()
         if not keyboard:
             self._before_exit()
-        raise _marked(KeyboardInterrupt() if keyboard else SystemExit(128 + signum), _OURS)
+        raise self._ours(KeyboardInterrupt() if keyboard else SystemExit(128 + signum))
+
+    def _ours(self, error: BaseException) -> BaseException:
+        self.on_raise(error)
+        return _marked(error, _OURS)
 
     def _waits_for_call(self, top: FrameType | None) -> bool:
         """After an abort an update would go on with wrong values. A save lets none through."""

@@ -21,6 +21,8 @@ def work(rank, name, variables):
     os.environ.setdefault("LOCAL_RANK", str(rank))
     module, function = name.split(".")
     events.emit("began")
+    if module == "plain" and os.environ.get("JOB_IN_A_GROUP"):  # as a rank below a wrapper must be
+        importlib.import_module("ddp").init()
     getattr(importlib.import_module(module), function)(rank)
     events.emit("returned")
 

@@ -1,10 +1,11 @@
-"""Starts and dismisses the process in relay_main.py."""
+"""Starts and dismisses a Python that serves the supervisor, and is no part of the job."""
 
 import os
 import posix
 import signal
 import socket
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,35 +15,44 @@ from .relay_main import TAKEN
 from .tree import Marker
 
 
-class Relay:
-    def __init__(self, marker: Marker) -> None:
-        facts = (*Process.of(os.getpid()), *marker)
+class Assistant:
+    """Its standard input is a socket to us, and its first arguments are who we are."""
+
+    def __init__(
+        self,
+        flags: Sequence[str],
+        facts: Sequence[int] = (),
+        environment: Mapping[str, str] = os.environ,
+    ) -> None:
         python = sys.executable or "/"
-        argv = [python, "-S", "-c", helper_code("_system.relay_main"), *map(str, facts)]
-        self._socket, theirs = socket.socketpair()
+        argv = [python, *flags, *map(str, (*Process.of(os.getpid()), *facts))]
+        self.socket, theirs = socket.socketpair()
         actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
         actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
         with theirs:
             try:
                 pid = posix.posix_spawn(  # not os's, which gevent replaces: see guardian.py
-                    python, argv, bare_environment(), file_actions=actions, setsigmask=TAKEN
+                    python, argv, environment, file_actions=actions, setsigmask=TAKEN
                 )
             except BaseException:
-                self._socket.close()
+                self.socket.close()
                 raise
         self._process = Process.of(pid)
 
-    def fileno(self) -> int:
-        return self._socket.fileno()
+    @staticmethod
+    def relay(marker: Marker) -> "Assistant":
+        return Assistant(
+            ["-S", "-c", helper_code("_system.relay_main")], marker, bare_environment()
+        )
 
     def read(self) -> bytes:
-        """The numbers of the signals that it has had. None of them: it has ended."""
+        """Nothing: it has ended."""
         with suppress(ConnectionError):
-            return self._socket.recv(64)
+            return self.socket.recv(64)
         return b""
 
     def dismiss(self) -> None:
-        with self._socket:
+        with self.socket:
             self._process.send(signal.SIGKILL)
             with suppress(ChildProcessError):
                 # Not waitpid: gevent's works only on the main thread.

@@ -1,0 +1,86 @@
+"""What a world takes over from its job, and the job from it.
+
+A world's own stop, after a failure or another's signal, signals nobody and sets no deadline for a
+rank that would have lived on without us. Those are for whoever has launched its ranks.
+"""
+
+from collections.abc import Callable
+from signal import SIGTERM
+
+from .. import blame, ending, other_nodes
+from ..actions import Action, InWorld, Leave, Result
+from ..events import Cleared, NodeSaid
+from ..outcome import Outcome
+from ..state import NodeView, State
+from ..stop import stops
+
+_ANY = 2**31
+
+
+def within(state: State, number: int, decide: Callable[[State], Result]) -> Result:
+    if (world := state.worlds.get(number)) is None or world.phase == "over":
+        return state, ()
+    world, actions = decide(world)
+    return state.with_world(number, world), tuple(InWorld(number, each) for each in actions)
+
+
+def forget_the_old(state: State) -> State:
+    """The last is kept for the outcome, and the last of the job's own for its generation."""
+    own = [number for number, world in state.worlds.items() if not world.key]
+    kept = (state.worlds_made, *own[-1:])
+    worlds = {n: each for n, each in state.worlds.items() if each.phase != "over" or n in kept}
+    return state._replace(worlds=worlds)
+
+
+def follow(job: State, world: State, now: float) -> Result:
+    actions: list[Action] = []
+    if job.stop:
+        world, begun = stops.begin(world, job.stop.reason, job.stop.signum, now)
+        causes = (*world.causes, *(each for each in job.causes if each not in world.causes))
+        world = world._replace(stop=job.stop, causes=causes, interrupt=job.interrupt)
+        world, actions = world._replace(impatient=job.impatient), [*begun]
+    for node in world.others:
+        if (view := _view_of(job.others[node], world.generation)) != world.others[node]:
+            world, begun = other_nodes.on_event(world, NodeSaid(node, view), now)
+            actions += begun
+    return world._replace(lost=job.lost if world.others else {}), tuple(actions)
+
+
+def _view_of(node: NodeView, generation: int) -> NodeView:
+    """A node with no such world is not waited for, and nothing is known of its ranks."""
+    has_passed = node.end or any(each > generation for each in node.worlds)
+    absent = NodeView(steps=0, marked=_ANY, pictured=_ANY, end=Outcome() if has_passed else None)
+    return node.worlds.get(generation, absent)
+
+
+def stop_if_due(world: State, now: float) -> Result:
+    """Another launcher's ranks may outlive a peer. Only its signal shows that they are to end."""
+    if not world.key:
+        is_due = world.failed_at is not None
+    else:
+        lost = (rank.died_at - world.frozen for rank in world.ranks if not rank.alive)
+        since = min(lost, default=world.failed_at)
+        heard = (at for rank in world.ranks for signum, at in rank.heard if signum == SIGTERM)
+        is_due = since is not None and any(at >= since - blame.SAME_SIGNAL for at in heard)
+    return stops.begin(world, "failure", SIGTERM, now) if is_due else (world, ())
+
+
+def end_if_due(world: State, now: float) -> Result:
+    """Node 0 judges for the others, so a world stays until they have ended too."""
+    if world.phase == "running" and not any(rank.alive for rank in world.ranks):
+        return ending.on_cleared(world, Cleared(), now), (Leave(),)
+    if world.phase == "concluding" and not stops.awaited_nodes(world):
+        return world._replace(phase="over"), ()
+    return world, ()
+
+
+def pass_up(job: State, world: State, now: float) -> Result:
+    """A hang stops the job. So does a failure that a shell has hidden, as at the end of a pipe."""
+    if hang := next((each for each in world.causes if each.kind == "hang"), None):
+        return stops.begin_for(job, hang, now)
+    is_last = world is job.worlds.get(job.worlds_made)
+    if is_last and not (world.key or job.rules.watchdogs or job.failed_at is not None):
+        ended = (rank for rank in world.ranks if job.children[rank.child].reaped)
+        if any(not rank.alive and blame.has_failed(world, rank) for rank in ended):
+            return stops.begin_if_due(job._replace(failed_at=now), now)
+    return job, ()

@@ -1,0 +1,88 @@
+"""Tells a job's end by the ranks of its last world, and not by the wrappers above them."""
+
+from .. import blame
+from ..outcome import Blame, Cause, Outcome, RankEnd
+from ..state import State
+
+
+def of_job(job: State, launched: Outcome, now: float) -> Outcome:
+    """`launched` has the ends of the processes that we started."""
+    world = job.worlds.get(job.worlds_made)
+    ends = _ends(job, world, now) if world else ()
+    is_ours = any(rank.joined for rank in job.ranks) or not job.rules.is_command_line
+    if job.rules.wraps and launched.ranks:
+        return _of_command(job, world, launched, ends)
+    if world is None or is_ours:
+        return launched
+    if not world.key:
+        return _by_seat(job, world, launched, ends)
+    # A script that launches its own ranks.
+    is_explained = launched.failures and any(each.blame != Blame.NONE for each in ends)
+    if job.size == 1 and (is_explained or not launched.failures):
+        return _of_command(job, world, launched, ends)
+    return launched
+
+
+def _ends(job: State, world: State, now: float) -> tuple[RankEnd, ...]:
+    """A failure that the job had outlived when it was stopped is not its cause."""
+    ends = blame.judge_all(world._replace(epoch=job.epoch), now)
+    is_stopped = job.stop and job.stop.reason != "failure"
+    since = job.monotonic(job.stop.at) - blame.SAME_SIGNAL if job.stop and is_stopped else 0
+    pairs = zip(world.ranks, ends, strict=True)
+    ends = tuple(
+        _excused(end) if rank.death and rank.died_at < since else end for rank, end in pairs
+    )
+    return tuple(sorted(ends, key=lambda end: end.rank))
+
+
+def _excused(end: RankEnd) -> RankEnd:
+    return end._replace(blame=Blame.NONE)
+
+
+def _signals(job: State, world: State | None) -> tuple[Cause, ...]:
+    """Those that somebody has sent to a rank."""
+    causes = world.causes if world and not job.causes else ()
+    return tuple(each for each in causes if each.kind == "signal")
+
+
+def _of_command(
+    job: State, world: State | None, launched: Outcome, ends: tuple[RankEnd, ...]
+) -> Outcome:
+    [command] = launched.ranks
+    outcome = launched._replace(ranks=ends, wrappers=_with_errors(launched.failures))
+    if job.stop and job.stop.reason != "failure":
+        return outcome
+    if not launched.failures:
+        return outcome._replace(ranks=tuple(map(_excused, ends)))
+    causes = _signals(job, world)
+    if not (causes or outcome.failures):
+        text = f"the command ended with {command.summary}"
+        causes = (Cause("command", command.at - job.epoch, text=text),)
+    return outcome._replace(causes=causes, status=launched.exit_status)
+
+
+def _by_seat(job: State, world: State, launched: Outcome, ends: tuple[RankEnd, ...]) -> Outcome:
+    """A shell can hide its rank's failure. A Python that we have launched answers for itself."""
+    has_failed = job.failed_at is not None
+    inner = {end.rank: end if has_failed or job.stop else _excused(end) for end in ends}
+    ranks = tuple(_one(outer, inner.get(outer.rank)) for outer in launched.ranks)
+    hidden = [outer for outer in launched.failures if outer not in ranks]
+    causes = _signals(job, world) if has_failed else ()
+    return launched._replace(causes=causes, ranks=ranks, wrappers=_with_errors(hidden))
+
+
+def _one(outer: RankEnd, inner: RankEnd | None) -> RankEnd:
+    if inner is None:
+        return outer
+    if outer.blame != Blame.OWN:
+        return inner
+    if inner.blame == Blame.NONE and inner.end not in ("stopped", "killed"):
+        return outer
+    if inner.exit_code is None:  # only its wrapper knows
+        return outer._replace(at=inner.at, pid=inner.pid)
+    return inner._replace(exit_code=outer.exit_code) if inner.end in ("raised", "exited") else inner
+
+
+def _with_errors(wrappers: list[RankEnd]) -> tuple[RankEnd, ...]:
+    """Nobody else prints their tracebacks."""
+    return tuple(each for each in wrappers if each.end == "raised")

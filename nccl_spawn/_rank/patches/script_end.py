@@ -1,0 +1,91 @@
+"""Learns how the code of a rank has ended, where we have not called that code ourselves."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from functools import wraps
+from types import FrameType
+from typing import Any, NoReturn
+
+from ..._protocol.frames import module_of, outwards
+from ..._system.pristine import thread
+
+
+class ScriptEnd:
+    def __init__(self) -> None:
+        """Call on the main thread."""
+        self._pid, self._thread = os.getpid(), thread.get_ident()
+        self._outermost = _outermost()
+        self._noted: BaseException | None = None
+
+    def install(
+        self, on_end: Callable[[BaseException | None], None], on_exit_now: Callable[[int], None]
+    ) -> None:
+        """`on_end` comes before threads are joined. Its None: no error that we know of."""
+        join, exit, exit_now = vars(threading)["_shutdown"], sys.exit, os._exit
+        print_exc = traceback.print_exc
+
+        def shutdown() -> None:
+            vars(threading)["_shutdown"] = join
+            if self._is_here():
+                on_end(self._take_error())
+            vars(threading)["_shutdown"]()
+
+        @wraps(exit)
+        def note_and_exit(status: Any = None, /) -> NoReturn:
+            try:
+                exit(status)
+            except SystemExit as error:
+                self.note(error)
+                raise
+
+        @wraps(print_exc)
+        def note_and_print(*args: Any, **kwargs: Any) -> None:
+            if _is_bootstrap(sys._getframe(1)):  # multiprocessing calls no excepthook
+                self.note(sys.exc_info()[1])
+            print_exc(*args, **kwargs)
+
+        @wraps(exit_now)
+        def tell_and_exit(status: int) -> NoReturn:
+            if os.getpid() == self._pid and isinstance(status, int):
+                on_exit_now(status & 0xFF)
+            exit_now(status)
+
+        vars(threading)["_shutdown"], vars(os)["_exit"] = shutdown, tell_and_exit
+        vars(sys)["exit"], vars(traceback)["print_exc"] = note_and_exit, note_and_print
+
+    def note(self, error: BaseException | None) -> None:
+        """One that may end the code. Python shows no hook a SystemExit."""
+        if self._is_here():
+            self._noted = error
+
+    def has_ended(self) -> bool:
+        """Only a frame that is over can be cleared, also if a greenlet has left it for now."""
+        try:
+            return self._outermost is not None and self._outermost.clear() is None  # type: ignore[func-returns-value]
+        except RuntimeError:
+            return False
+
+    def _is_here(self) -> bool:
+        return (os.getpid(), thread.get_ident()) == (self._pid, self._thread)
+
+    def _take_error(self) -> BaseException | None:
+        errors, self._noted = (vars(sys).get("last_value"), self._noted), None
+        for error in filter(None, errors):
+            if any(each is self._outermost for each, _ in traceback.walk_tb(error.__traceback__)):
+                return error
+        return None
+
+
+def _is_bootstrap(frame: FrameType) -> bool:
+    return (module_of(frame), frame.f_code.co_name) == ("multiprocessing.process", "_bootstrap")
+
+
+def _outermost() -> FrameType | None:
+    """That of the script, or of a process's `run`. In a greenlet there is none."""
+    stack = list(outwards(sys._getframe()))
+    if run := next((each for each in stack if each.f_back and _is_bootstrap(each.f_back)), None):
+        return run
+    return stack[-1] if module_of(stack[-1]) in ("__main__", "runpy") else None

@@ -1,0 +1,100 @@
+"""The ranks of a job or of a world on this node, and the actions that touch them."""
+
+import os
+import signal
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+
+from .._policy import actions as a
+from .._policy import events as e
+from .._policy.state import CpuUse
+from .._protocol.paces import Pace
+from .._protocol.step_counter import PENDING, StepCounter
+from .._system.process import Process, ancestors, stat_fields
+from .._system.signals import NUDGE
+from .._system.sweep import send_to_all
+from .._system.tree import Tree
+from .inspection import LoaderDumps
+from .rank_process import RankProcess
+
+
+def _send_to_group(group: int, signums: Iterable[int]) -> bool:
+    with suppress(ProcessLookupError, PermissionError):
+        for signum in signums:
+            os.killpg(group, signum)
+        return True
+    return False
+
+
+class Ranks:
+    def __init__(self, size: int, tree: Tree, post: Callable[[e.Event], None]) -> None:
+        self._tree, self._post = tree, post
+        self.counter = StepCounter.create(size)
+        self.processes: dict[int, RankProcess] = {}  # by local rank, while it is in this world
+        self._loader_dumps: dict[int, LoaderDumps] = {}
+
+    def paces(self) -> list[Pace]:
+        return [Pace.read(self.counter.fd, index) for index in self.processes]
+
+    def carry_out(self, action: a.Action, launched: Collection[int]) -> None:
+        """`launched`: the pids that we have started, each of which leads a group."""
+        match action:
+            case a.Begin():
+                self.counter.publish(PENDING)
+            case a.SetMark(mark):
+                mark.write(self.counter.fd)
+            case a.CountSteps() if (steps := self.counter.highest_count()) is not None:
+                self._post(e.Counted(steps))
+            case a.SetLastStep(call):
+                self.counter.publish(call)
+            case a.Send() | a.Tell() | a.Nudge() | a.Kill() if action.rank in self.processes:
+                self._reach(action, self.processes[action.rank], launched)
+            case a.Dump() | a.DumpLoaders() | a.ReadDump() | a.Sample():
+                if rank := self.processes.get(action.rank):
+                    self._inspect(action, rank)
+
+    def _reach(self, action: a.Action, rank: RankProcess, launched: Collection[int]) -> None:
+        process = rank.process
+        match action:
+            case a.Send(_, signum, "rank, if cut off"):
+                line = (each.stat() for each in (process, *ancestors(process)))
+                if not any(now and now.group in launched for now in line):
+                    process.send(signum, signal.SIGCONT)
+            case a.Send(_, signum, to, but):  # one that is paused could not take it
+                self._send(process, to, but, signum, signal.SIGCONT)
+            case a.Tell(_, message):
+                rank.channel.send(message, wait=False)
+            case a.Nudge() if process.catches(NUDGE):
+                process.send(NUDGE)
+            case a.Kill(_, with_group):
+                self._send(process, "group" if with_group else "rank", (), signal.SIGKILL)
+
+    def _send(self, leader: Process, to: str, but: Collection[int], *signums: int) -> None:
+        now = leader.stat()
+        # A rank of start() leads a group only once it has run a line of ours.
+        if to == "rank" or (to == "group" and now and now.group != leader.pid):
+            leader.send(*signums * (leader.pid not in but))
+        elif to == "group" and now and not but:
+            _send_to_group(leader.pid, signums)
+        elif _send_to_group(leader.pid, [0]):  # a dead rank's id is ours only by its members
+            left_out = {*but, *[leader.pid] * (to != "group")}
+            members, is_for_all = self._tree.members().items(), to != "handlers in group"
+            rest = (p for p, now in members if now.group == leader.pid and p.pid not in left_out)
+            send_to_all((each for each in rest if is_for_all or each.catches(signums[0])), *signums)
+
+    def _inspect(self, action: a.Action, rank: RankProcess) -> None:
+        pid = rank.process.pid
+        match action:
+            case a.Dump():
+                rank.dump.ask(rank.process)
+            case a.DumpLoaders(index):
+                members = self._tree.members().items()
+                workers = (each for each, now in members if pid in (now.session, now.parent))
+                self._loader_dumps[index] = LoaderDumps(workers)
+            case a.ReadDump(index):
+                self._post(e.Dumped(index, rank.dump.answer()))
+                if dumps := self._loader_dumps.pop(index, None):
+                    self._post(e.LoadersDumped(index, tuple(dumps.answers())))
+            case a.Sample(index) if fields := stat_fields(pid):
+                seconds = sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK")
+                self._post(e.Sampled(index, CpuUse(seconds, fields[0] in b"Tt")))
