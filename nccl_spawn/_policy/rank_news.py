@@ -5,7 +5,7 @@ from signal import SIGINT, SIGKILL, SIGTERM
 from .._protocol import messages as m
 from .._system.signals import PASSED, SHOW, STOPS
 from . import blame
-from .actions import Result
+from .actions import Result, Tell
 from .events import Dumped, Exited, LoadersDumped, Said, Sampled
 from .outcome import Cause
 from .state import Death, RankState, State
@@ -79,6 +79,8 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
         case m.WantsAbort(reason):
             asking = state.ranks[index]._replace(wants_abort=m.Why(reason, state.number(index)))
             return state.with_rank(index, asking), ()
+        case m.Debugging():
+            return state, (Tell(index, message),)
         case m.Stack():
             return pictures.add(state, index, message), ()
         case m.Ended(failure) if failure:

@@ -211,6 +211,8 @@ class Cooperates(NamedTuple):
 
 @record
 class Debugging(NamedTuple):
+    """The supervisor answers with the same."""
+
     active: bool
 
 

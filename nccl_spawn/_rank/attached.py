@@ -23,11 +23,7 @@ def ask(address: door.Address, knock: Knock) -> None:
     if (rank := current.rank) is None:
         _attach(address, knock)
     elif rank.origin == "attached":
-        rank.is_seated = False
-        deadline, connection = time.monotonic() + door.PATIENCE, rank.connection
-        if rank.send(knock):
-            while not (rank.is_seated or connection.orphaned) and time.monotonic() < deadline:
-                time.sleep(0.001)
+        rank.send_and_wait(knock, door.PATIENCE)
 
 
 def _attach(address: door.Address, knock: Knock) -> None:

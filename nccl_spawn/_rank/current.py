@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
-from .._system.pristine import thread
+from .._system.pristine import thread, time
 from .._system.threads import Flag
 
 if TYPE_CHECKING:  # so that this file imports on every system
@@ -38,7 +38,7 @@ class CurrentRank:
         self.main_thread = thread.get_ident()
         self.exits_as_script = origin in ("script", "attached")  # else in multiprocessing's order
 
-        self.is_seated = True  # it has had the answer to its last Knock
+        self.is_answered = True  # the watchdog has had the answer for send_and_wait
         self.stopping = False
         self.answered = True  # the main thread has run the handler of the last nudge
         self.nudge: Callable[[], None] = lambda: None  # has that thread deliver what is pending
@@ -64,6 +64,13 @@ class CurrentRank:
         """Whether it has had a signal that under torch's launchers would have ended it at once."""
         is_fatal = self.pending.signum not in (None, signal.SIGINT)
         return is_fatal and not self.cooperates and self.pending.handled_by_user is None
+
+    def send_and_wait(self, message: object, seconds: float) -> None:
+        self.is_answered = False
+        deadline, channel = time.monotonic() + seconds, self.connection.channel
+        if self.send(message):
+            while not (self.is_answered or channel.ended) and time.monotonic() < deadline:
+                time.sleep(0.001)
 
     def is_in_a_stop(self) -> bool:
         """The script can learn of it before the watchdog, by a signal or a peer's error."""

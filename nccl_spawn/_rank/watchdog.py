@@ -4,6 +4,7 @@ from .._protocol.messages import (
     Abort,
     Aborted,
     Cut,
+    Debugging,
     Inspect,
     Late,
     Level,
@@ -70,6 +71,8 @@ class Watchdog:
             rank.spec = rank.spec._replace(is_whole=True)
         elif isinstance(message, Seated):
             self._move(message.spec)
+        elif isinstance(message, Debugging):
+            rank.is_answered = True
         elif isinstance(message, Level):
             rank.are_level = message.are_level
         elif isinstance(message, Release):
@@ -94,7 +97,7 @@ class Watchdog:
             rank.marks.begin_anew()
             rank.spec, rank.stopping, rank.are_level = spec, False, None
             self._monitor, self._reporter = pulse.Monitor(rank), None
-        rank.is_seated = True
+        rank.is_answered = True
 
     def _follow_round(self) -> None:
         """An Announce only wakes us: the mark says which round it is."""

@@ -9,6 +9,7 @@ from .._policy.state import Death
 from .._protocol import messages as m
 from .._protocol.channel import Channel
 from .._report import deaths
+from .._system import exit_status
 from .._system.descriptors import anonymous_file
 from .._system.pristine import time
 from .._system.process import Process, ancestors
@@ -48,7 +49,7 @@ class RankProcess:
     def __init__(
         self, index: int, surroundings: Surroundings, running: Process | None = None
     ) -> None:
-        """`running`: a process that we did not launch. No exit status of that will reach us."""
+        """`running`: a process that we did not launch."""
         self.index, self._around = index, surroundings
         self.world: int | None = None
         if running:
@@ -101,6 +102,8 @@ class RankProcess:
             return
         if self.world is None:
             self._around.tree.adopt_session(self.process.pid)
+        elif (code := exit_status.of(self.process, self._pidfd)) is not None:
+            exit = Exit(code)
         elif signum := self.dump.fatal_signal():
             exit = Exit(-signum)
         yield from self._read()

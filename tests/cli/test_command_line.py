@@ -24,7 +24,7 @@ PROBE = """
 """
 # docs/command-line.md gives the reason for each.
 DIFFERENT = {
-    *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE"),
+    *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE", "NCCL_SPAWN_JOB"),
     *("JOB_EVENTS", "JOB_PORT", "NCCL_SIM_DIR"),  # the harness's own
 }
 CHOSEN = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}
@@ -82,8 +82,9 @@ def test_every_flag_of_torchrun_works_or_is_refused_by_name(monkeypatch):
                 assert getattr(parsed, action.dest)
         with monkeypatch.context() as patch:
             patch.setenv(variable := f"PET_{action.dest.upper()}", "1")
+            argv = ["--nnodes=2"] * (action.dest == "node_rank") + ["x.py"]
             try:
-                assert not action.option_strings or getattr(flags.parse(["x.py"])[0], action.dest)
+                assert not action.option_strings or getattr(flags.parse(argv)[0], action.dest)
             except ValueError as error:
                 assert variable in str(error)
 
@@ -94,6 +95,8 @@ def test_every_flag_of_torchrun_works_or_is_refused_by_name(monkeypatch):
         ([], "no script"),
         (["missing.py"], "cannot read the script missing.py: no such file"),
         (["--no-python", "no-such-program"], "cannot run no-such-program"),
+        (["--wrap"], "no command"),
+        (["sleep", "1"], "sleep is no Python script"),
         (["--no-python", "-m", "true"], "cannot go with -m"),
         *(
             ([*flags.split(), __file__], text)
@@ -128,7 +131,9 @@ def test_every_flag_of_torchrun_works_or_is_refused_by_name(monkeypatch):
                 "--logs_specs mine": "--logs-specs can only be default",
                 "--signals-to-handle SIGKILL": "--signals-to-handle takes",
                 "--virtual-local-rank --nproc-per-node 2": "needs 2 devices",
-                "--numa-binding node": "--numa-binding is not supported",
+                "--numa-binding near": "--numa-binding takes node, socket",
+                "--wrap --nproc-per-node 2": "--nproc-per-node cannot go with --wrap",
+                "--wrap": "Put `python` before a script",
                 "--preload no_such_module": "No module named 'no_such_module'",
             }.items()
         ),

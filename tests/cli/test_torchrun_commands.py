@@ -1,12 +1,14 @@
 """Commands of the kinds that torchrun's own tests give, and the flags that few jobs use."""
 
 import json
+import os
+import sys
 from signal import SIGKILL, SIGTERM, SIGUSR1
 
 import pytest
 
 from harness import CLI, STOPPING, TORCHRUN, free_port
-from harness.marks import TORCH
+from harness.marks import TORCH, long, peer
 
 PROBE = """
     import os, sys, habits, torch.distributed as dist
@@ -94,3 +96,81 @@ def test_one_rank_for_each_device_that_is_not_cuda(spawn, write, kind):
     argv = [f"--nproc-per-node={kind}", "--no-python", "printenv", "WORLD_SIZE"]
     job = spawn([*CLI, *argv], env=env)
     assert (job.end(), job.out.split()) == (0, ["5"] * 5), job
+
+
+TWO_GPUS_ON_ONE_NODE = """
+    import builtins, io, os, sys, types
+    if sys.argv[0] == "-c" and "numa" in sys.orig_argv[2][:400]:
+        import torch
+        torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 2
+        place = {"pci_domain_id": 0, "pci_bus_id": 1, "pci_device_id": 0}
+        torch.cuda.get_device_properties = lambda index: types.SimpleNamespace(**place)
+        def stand_in(path, *args, real=open, **kwargs):
+            name = os.path.basename(str(path))
+            own = str(path).partition("/cpu/cpu")[2].partition("/")[0]
+            texts = {"numa_node": "1", "cpulist": "0-4095", "thread_siblings_list": own}
+            return io.StringIO(texts[name]) if name in texts else real(path, *args, **kwargs)
+        builtins.open = stand_in
+"""
+
+
+@pytest.mark.cold
+@pytest.mark.parametrize(
+    "flags", [["exclusive"], long(["exclusive", "--preload=json"]), long(["node"])]
+)
+def test_numa_binding_gives_each_rank_the_cpus_near_its_gpu(cli, write, flags):
+    if TORCH[:2] != (2, 13) or len(allowed := sorted(os.sched_getaffinity(0))) < 2:
+        pytest.skip("stands in for what torch 2.13 reads, and needs two CPUs")
+    env = {"PYTHONPATH": str(write(TWO_GPUS_ON_ONE_NODE, "stand_in/sitecustomize.py").parent)}
+    script = """
+        import os
+        with open("cpus", "a") as file:
+            file.write(f"{os.environ['RANK']} {sorted(os.sched_getaffinity(0))}\\n")
+    """
+    job = cli(script, "--numa-binding", *flags, env=env)
+    assert (job.end(), job.err) == (0, ""), job
+    half = (len(allowed) + 1) // 2
+    shares = [allowed] * 2 if flags == ["node"] else [allowed[:half], allowed[half:]]
+    lines = sorted((job.folder / "cpus").read_text().splitlines())
+    assert lines == [f"{rank} {share}" for rank, share in enumerate(shares)]
+
+
+def test_numa_binding_with_no_gpu_warns_and_runs(cli):
+    job = cli("", "--numa-binding=node", env={"CUDA_VISIBLE_DEVICES": ""})
+    warning = "nccl_spawn: warning: --numa-binding has no effect: torch finds no GPU\n"
+    assert (job.end(), job.err) == (0, warning)
+
+
+@pytest.mark.parametrize("launcher", [CLI, peer(TORCHRUN)])
+def test_lines_are_duplicated_by_their_filters(spawn, write, launcher):
+    if TORCH < (2, 13) and launcher == TORCHRUN:
+        pytest.skip("follows the torchrun of torch 2.13 and later")
+    script = write("import sys; print('loss 1\\nother\\na,b'); print('loss 2', file=sys.stderr)")
+    flags = ["--duplicate-stdout-filters=loss,a,,b", "--duplicate_stderr_filters=nothing"]
+    job = spawn([*launcher, "--standalone", "--tee=3", "--log-dir=logs", *flags, script])
+    assert job.end() == 0, job
+    files = sorted(job.folder.glob("logs/*/attempt_0/filtered_*.log"))
+    assert [each.read_text() for each in files] == ["", "[default0]:loss 1\n[default0]:a,b\n"]
+
+
+@pytest.mark.parametrize("python", ["ours", "another"])
+def test_a_console_script_is_found_on_the_path(spawn, write, tmp_path, python):
+    (other := tmp_path / "python3").symlink_to(os.path.realpath(sys.executable))
+    named = sys.executable if python == "ours" else other
+    text = f"#!{named}\nimport os, sys; print(os.environ['RANK'], sys.argv[1], sys.executable)"
+    (script := write(text, "bin/mytrain")).chmod(0o755)
+    job = spawn([*CLI, "mytrain", "x"], env={"PATH": f"{script.parent}:{os.environ['PATH']}"})
+    assert (job.end(), job.out, job.err) == (0, f"0 x {named}\n", "")
+
+
+@pytest.mark.parametrize("flags", [[], ["--standalone"]])
+def test_an_inherited_node_rank_is_ignored_on_one_node(spawn, flags):
+    job = spawn([*CLI, *flags, "--no-python", "printenv", "RANK"], env={"PET_NODE_RANK": "3"})
+    assert (job.end(), job.out, job.err) == (0, "0\n", "")
+
+
+def test_virtual_local_rank_goes_by_hips_devices(spawn):
+    shell = ["--no-python", "sh", "-c", "echo $RANK $HIP_VISIBLE_DEVICES $CUDA_VISIBLE_DEVICES"]
+    env = {"HIP_VISIBLE_DEVICES": "6,4", "CUDA_VISIBLE_DEVICES": "0,1"}
+    job = spawn([*CLI, "--nproc-per-node=2", "--virtual-local-rank", *shell], env=env)
+    assert (job.end(), sorted(job.out.splitlines())) == (0, ["0 6 6", "1 4 4"])

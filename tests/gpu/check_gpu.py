@@ -126,8 +126,9 @@ def run_tests(folder, simulated, seconds):
 
 
 def observe(assumption, folder, env, seconds):
-    """With --no-python the launcher contains the ranks, but changes nothing in them."""
-    argv = [*CLI, f"--nproc-per-node={assumption.nprocs}", "--no-python", sys.executable]
+    """Without that variable the launcher contains the ranks, but changes nothing in them."""
+    unwatched = ["--no-python", "env", "-u", "NCCL_SPAWN_JOB", sys.executable]
+    argv = [*CLI, f"--nproc-per-node={assumption.nprocs}", *unwatched]
     argv += [str(workload_file("assumptions")), assumption.experiment]
     job = Job(folder / assumption.row, argv, env=env)
     try:

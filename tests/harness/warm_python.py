@@ -10,6 +10,7 @@ import _posixsubprocess
 import _thread
 import atexit
 import ctypes
+import faulthandler
 import gc
 import io
 import os
@@ -126,6 +127,7 @@ def _replace_process(argv, environment, keep_fds):
 
 
 def _reset_signals():
+    faulthandler.disable()
     for signum in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         if callable(signal.getsignal(signum)):
             signal.signal(signum, signal.SIG_DFL)

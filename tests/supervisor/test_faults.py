@@ -27,7 +27,8 @@ def check_killed(job, entry):
 
 
 def check_saved(job, entry):
-    assert [(e["total"], e["signals"]) for e in job.events("saved")] == [(2, 1)] * 2
+    most = 1 + (entry == "wrap")  # torchrun passes on what a scheduler has sent to its ranks too
+    assert [(e["total"], 1 <= e["signals"] <= most) for e in job.events("saved")] == [(2, True)] * 2
 
 
 def check_raised(job, entry):

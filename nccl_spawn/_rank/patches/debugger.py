@@ -5,6 +5,9 @@ from typing import Any
 
 from ..._protocol.messages import Debugging
 from .. import current
+from ..current import CurrentRank
+
+_PATIENCE = 5.0
 
 
 def install(pdb: Any) -> None:
@@ -17,12 +20,17 @@ def install(pdb: Any) -> None:
         rank = current.rank
         if rank is None or rank.debugging:
             return original(self, *args, **kwargs)
-        self.nosigint = rank.debugging = True
-        rank.send(Debugging(True))
+        self.nosigint = True
+        _tell(rank, True)
         try:
             return original(self, *args, **kwargs)
         finally:
-            rank.debugging = False
-            rank.send(Debugging(False))
+            _tell(rank, False)
 
     pdb.Pdb.interaction = interaction
+
+
+def _tell(rank: CurrentRank, active: bool) -> None:
+    """The supervisor decides whose a Ctrl-C is, so it must know before the user can."""
+    rank.debugging = active
+    rank.send_and_wait(Debugging(active), _PATIENCE)

@@ -9,7 +9,7 @@ from functools import wraps
 from types import FrameType
 from typing import Any, NoReturn
 
-from ..._protocol.frames import module_of, outwards
+from ..._protocol.frames import is_ours, module_of, outwards
 from ..._system.pristine import thread
 
 
@@ -19,6 +19,7 @@ class ScriptEnd:
         self._pid, self._thread = os.getpid(), thread.get_ident()
         self._outermost = _outermost()
         self._noted: BaseException | None = None
+        self._stack: list[tuple[FrameType, int]] = []  # where that was raised, with each place
 
     def install(
         self, on_end: Callable[[BaseException | None], None], on_exit_now: Callable[[int], None]
@@ -59,7 +60,10 @@ class ScriptEnd:
     def note(self, error: BaseException | None) -> None:
         """One that may end the code. Python shows no hook a SystemExit."""
         if self._is_here():
-            self._noted = error
+            callers = (
+                each for each in outwards(sys._getframe()) if not is_ours(each.f_code.co_filename)
+            )
+            self._noted, self._stack = error, [(each, each.f_lasti) for each in callers]
 
     def has_ended(self) -> bool:
         """Only a frame that is over can be cleared, also if a greenlet has left it for now."""
@@ -72,11 +76,21 @@ class ScriptEnd:
         return (os.getpid(), thread.get_ident()) == (self._pid, self._thread)
 
     def _take_error(self) -> BaseException | None:
-        errors, self._noted = (vars(sys).get("last_value"), self._noted), None
-        for error in filter(None, errors):
+        noted, stack, self._noted, self._stack = self._noted, self._stack, None, []
+        for error in filter(None, (vars(sys).get("last_value"), noted)):
             if any(each is self._outermost for each, _ in traceback.walk_tb(error.__traceback__)):
                 return error
-        return None
+        # Up to Python 3.11, a SystemExit's traceback ends at the last handler that it met.
+        is_whole = bool(stack) and stack[-1][0] is self._outermost
+        return noted if is_whole and all(_has_let_through(*each) for each in stack) else None
+
+
+def _has_let_through(frame: FrameType, place: int) -> bool:
+    from opcode import opname
+
+    name, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    is_raised_again = opname[name] == "RERAISE" or (opname[name], argument) == ("RAISE_VARARGS", 0)
+    return frame.f_lasti == place or is_raised_again
 
 
 def _is_bootstrap(frame: FrameType) -> bool:

@@ -2,7 +2,6 @@
 
 import sys
 import time
-from signal import SIGURG
 
 import psutil
 import pytest
@@ -37,9 +36,6 @@ def debugged(terminal, write):
         terminal.type("ada\n")
         terminal.expect("(Pdb) ")
         terminal.job.wait_for("ready", 1)
-        # Once it shows the rank's stack, the launcher has heard of the prompt too.
-        terminal.job.signal(SIGURG, terminal.job.events("ready")[0]["pid"])
-        terminal.expect("ending in cmdloop")
 
     return start
 

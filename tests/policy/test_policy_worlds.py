@@ -1,0 +1,98 @@
+"""Ranks that we did not launch, as lists of events."""
+
+from signal import SIGINT, SIGKILL, SIGTERM
+
+from nccl_spawn._policy import actions as a
+from nccl_spawn._policy import events as e
+from nccl_spawn._policy.state import Death
+from nccl_spawn._protocol import messages as m
+
+from story import BOOM, Story, exits
+
+SHELLS = {"watchdogs": False, "signals_groups": True}
+WRAP = {"watchdogs": False, "wraps": True, "nprocs": 1}
+
+
+def knocks(at, pid, seat, child=0, rendezvous="1", size=2, **facts):
+    return at, e.Knocked(pid, m.Knock(child, seat, size, rendezvous), **facts)
+
+
+def within(at, rank, *messages, world=1):
+    return [(at, e.InWorld(world, e.Said(rank, each))) for each in messages]
+
+
+def dies(at, rank, code=None, world=1):
+    return at, e.InWorld(world, e.Exited(rank, Death(code)))
+
+
+def two_ranks(children=(0, 0)):
+    events = [knocks(1, 100 + seat, seat, child) for seat, child in enumerate(children)]
+    return [*events, *(each for n in (0, 1) for each in within(1, n, m.Ready(1), m.Joined()))]
+
+
+def in_worlds(story, kind):
+    inner = ((at, each.action) for at, each in story.actions if isinstance(each, a.InWorld))
+    return [(at, each) for at, each in inner if isinstance(each, kind)]
+
+
+def seats(story):
+    return [(each.pid, each.world) for each in story.of_kind(a.Admit)]
+
+
+def test_groups_are_told_apart_by_their_rendezvous_and_by_a_seat_that_is_taken():
+    events = [knocks(1, 1, 0), knocks(1, 2, 0, rendezvous="2"), knocks(2, 3, 0), knocks(3, 4, 1)]
+    assert seats(Story(events, 4, **WRAP)) == [(1, 1), (2, 2), (3, 3), (4, 1)]
+
+
+def test_one_that_died_on_its_way_in_leaves_its_seat_and_stops_nothing():
+    events = [knocks(1, 1, 0), knocks(1, 2, 1, 1), *within(2, 1, m.Ended(BOOM)), dies(2, 1)]
+    story = Story([*events, knocks(3, 3, 1, 1)], 4, **SHELLS)
+    assert (seats(story)[-1], in_worlds(story, a.Begin)) == ((3, 1), [])
+
+
+def test_a_group_below_a_rank_that_has_one_is_private():
+    story = Story([*two_ranks(), knocks(2, 5, 0, rendezvous="2", ancestors=(100,))], 3, **WRAP)
+    assert story.of_kind(a.Refuse) == [a.Refuse(5)]
+
+
+def test_a_failure_under_another_launcher_stops_and_signals_nothing():
+    story = Story([*two_ranks(), *within(2, 1, m.Ended(BOOM)), dies(2, 1)], **WRAP)
+    assert not story.of_kind(a.Send) and not in_worlds(story, a.Send | a.Begin | a.Kill)
+
+
+def test_its_signal_sets_a_deadline_only_for_a_rank_that_would_be_dead():
+    handles = within(1, 0, m.Handlers(frozenset([SIGTERM])))
+    signals = [*within(2, 0, m.Heard(SIGTERM)), *within(2, 1, m.Heard(SIGTERM))]
+    story = Story([*two_ranks(), *handles, *signals], 60, **WRAP)
+    assert [each for _, each in in_worlds(story, a.Kill)] == [a.Kill(1)]
+    assert not story.of_kind(a.Send) and not in_worlds(story, a.Send)
+
+
+def test_a_rank_that_is_gone_without_a_word_fails_no_job():
+    events = [*two_ranks((0, 1)), dies(2, 0), dies(2, 1), exits(3, 0), exits(3, 1)]
+    assert Story(events, **SHELLS).outcome.exit_status == 0
+
+
+def test_but_is_named_if_its_wrapper_fails():
+    events = [*two_ranks((0, 1)), dies(2, 1), exits(2, 1, 137), dies(3, 0), exits(3, 0, -SIGTERM)]
+    outcome = Story(events, **SHELLS).outcome
+    assert (outcome.exit_status, outcome.failures[0].pid) == (137, 101)
+
+
+def test_or_if_its_launcher_does():
+    events = [*two_ranks(), dies(2, 1), *within(3, 0, m.Ended()), dies(3, 0), exits(4, 0, 1)]
+    outcome = Story(events, **WRAP).outcome
+    assert (outcome.exit_status, outcome.cause.rank) == (1, 1)
+    assert "as by SIGKILL" in outcome.failures[0].summary
+
+
+def test_a_failure_that_the_command_had_outlived_is_not_the_cause_of_a_later_stop():
+    failed = [*within(2, 1, m.Ended(BOOM._replace(at=2))), dies(2, 1), dies(2, 0, -SIGKILL)]
+    story = Story([*two_ranks(), *failed, (9, e.Signalled(SIGINT)), exits(10, 0, 2)], **WRAP)
+    assert (story.outcome.cause.kind, story.outcome.exit_status) == ("signal", 130)
+
+
+def test_ranks_that_a_successful_command_has_left_behind_do_not_keep_the_job():
+    left = {a.Leftover(100, "python"): 1000}
+    story = Story([*two_ranks(), exits(2, 0)], rest=left, **WRAP)
+    assert story.swept_at == 32

@@ -1,0 +1,231 @@
+"""A Python that makes the job's group is a rank, whatever stands between it and us."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from signal import SIGTERM, SIGURG
+
+import pytest
+
+from harness import CLI, JOBS, MAIN, ROOT, STOPPING, command, meeting
+from harness.faults import ctrl_c, sigterm, sigterm_all
+from harness.marks import long, needs
+
+LINUX = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+PYTHON = shlex.join([sys.executable, str(MAIN)])
+# In place of a shell, where that is not the point: its children can be warm.
+WRAPPER = """
+    import os, subprocess, sys
+    for _ in range(int(os.environ.get("JOB_TRIES", 1))):
+        if not (status := subprocess.call([sys.executable, *sys.argv[1:]])):
+            break
+    sys.exit(0 if "JOB_HIDES" in os.environ else status if status >= 0 else 128 - status)
+"""
+
+
+@pytest.fixture
+def below(spawn, write):
+    """`line` is a shell's, with {} for the rank."""
+
+    def start(workload, line=None, flags=(), nprocs=2, **env):
+        wrapper = [sys.executable, write(WRAPPER, "wrapper.py"), MAIN, workload]
+        wrapper = ["bash", "-c", line.replace("{}", f"{PYTHON} {workload}")] if line else wrapper
+        argv = [*CLI, f"--nproc-per-node={nprocs}", "--report=report.json", *flags, "--no-python"]
+        return spawn([*argv, *wrapper], env={"JOB_ALL_WARM": "1", **env})
+
+    return start
+
+
+def assert_told_and_freed(job):
+    job.wait_for_output("deadlock: ranks 0 and 1")
+    ctrl_c(job)
+    assert job.end(STOPPING) == 130, job
+    assert job.ranks("finally") == [0, 1], job
+    ranks = [(each["pid"], each["end"]) for each in job.report["ranks"]]
+    assert ranks == [(job.rank_pid(rank), "stopped") for rank in (0, 1)]
+    assert "not watched" not in job.err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{} | cat",
+        long("exec {}"),
+        long(f"PYTHONPATH={shlex.quote(str(MAIN.parent))} {{}}; true"),
+    ],
+)
+def test_a_deadlock_is_told_and_ctrl_c_frees_it(below, line):
+    assert_told_and_freed(below("ddp.deadlocks", line))
+
+
+@pytest.mark.clients
+def test_so_it_is_under_uv(below):
+    needs("uv")
+    uv = [
+        sys.executable,
+        "-m",
+        "uv",
+        "run",
+        "--no-project",
+        "--offline",
+        "--python",
+        sys.executable,
+    ]
+    assert_told_and_freed(below("ddp.deadlocks", f"{shlex.join(uv)} {{}}"))
+
+
+@pytest.mark.parametrize("entry", ["cli", long("start")])
+def test_so_it_is_below_a_script_that_we_have_launched(spawn, write, entry):
+    script = write(f"""
+        import nccl_spawn, os, subprocess, sys
+        def work(rank=None):
+            subprocess.run([sys.executable, {str(MAIN)!r}, "ddp.deadlocks"])
+        if __name__ == "__main__":
+            work() if "RANK" in os.environ else nccl_spawn.run(work, nprocs=2)
+    """)
+    launcher = [*CLI, "--nproc-per-node=2"] if entry == "cli" else [sys.executable]
+    job = spawn([*launcher, script], env={"JOB_ALL_WARM": "1"}).wait_for_output("deadlock: ranks")
+    sigterm(job)
+    assert job.end(STOPPING) == 143
+    assert job.ranks("finally") == [0, 1], job
+
+
+@pytest.mark.parametrize(
+    ("how", "status", "last_words"),
+    [
+        ("raises", 1, "ValueError: boom"),
+        ("exit(3)", 3, "ended with exit code 3"),
+        ("_exit(3)", 3, "ended with exit code 3"),
+        ("segfault", 139, "in segfault"),
+        ("returns", 0, ""),
+        ("_exit(0)", 0, ""),
+        ("exit(5), caught", 0, ""),
+        ("exit(5), replaced", 0, ""),
+    ],
+)
+def test_its_failure_is_the_jobs_though_the_wrapper_hides_it(below, how, status, last_words):
+    job = below("wrapped.ends", JOB_HOW=how, JOB_HIDES="1")
+    assert job.end(STOPPING) == status, job
+    assert last_words in job.err.rpartition("nccl_spawn: ")[2], job
+    assert job.report["cause"]["rank"] == (1 if status else None)
+    assert job.ranks("at exit") == ([0] if how.startswith(("_", "seg")) else [0, 1]), job
+
+
+@pytest.mark.skipif(LINUX < (6, 15), reason="this kernel tells a status to the parent alone")
+def test_so_is_a_sigkill(below):
+    job = below("wrapped.ends", JOB_HOW="killed", JOB_HIDES="1")
+    assert job.end(STOPPING) == 137, job
+    assert f"rank 1 (pid {job.rank_pid(1)}) ended with signal SIGKILL" in job.err
+
+
+def test_with_no_handler_it_cleans_up_and_dies_of_the_signal(below):
+    job = below("wrapped.ends", "trap : TERM; {}; echo $?", JOB_HOW="waits").wait_for("ready")
+    sigterm(job)
+    assert (job.end(STOPPING), job.out, job.ranks("at exit")) == (143, "143\n" * 2, [0, 1]), job
+    assert job.err.count("Terminated") == 2
+    assert [each["end"] for each in job.report["ranks"]] == ["stopped"] * 2
+
+
+def test_a_wrapper_may_try_again(below):
+    job = below("wrapped.fails_at_first", JOB_TRIES="2")
+    assert (job.end(), job.ranks("ready")) == (0, [0, 1]), job
+
+
+def test_should_stop_turns_true_at_one_step_and_loaders_are_spared(below):
+    sigterm(job := below("wrapped.cooperates").wait_for("ready"))
+    assert job.end(STOPPING) == 143
+    [first, second] = [(each["step"], each["total"]) for each in job.events("saved")]
+    assert first == second and first[1] == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "stop"), [(None, sigterm), (None, sigterm_all), long("timeout 200 {}; true", sigterm)]
+)
+def test_it_gets_the_signal_once(below, line, stop):
+    stop(job := below("wrapped.counts_signals", line).wait_for("ready"))
+    assert job.end(STOPPING) == 143
+    assert [each["signals"] for each in job.events("saved")] == [1, 1], job
+
+
+def test_handlers_that_it_had_set_before_are_kept(below):
+    sigterm(job := below("wrapped.has_its_own_event_loop").wait_for("ready"))
+    assert (job.end(STOPPING), job.ranks("saved")) == (143, [0, 1]), job
+
+
+def test_a_timeout_a_signal_and_nccl_jobs_show_its_stack(below):
+    job = below("ddp.waits", flags=["--timeout=15"]).wait_for("ready")
+    shown = json.loads(subprocess.check_output([*JOBS, "show", str(job.pid), "--json"]))
+    assert [each["pid"] for each in shown["ranks"]] == [job.rank_pid(0), job.rank_pid(1)]
+    job.signal(SIGURG)
+    assert job.end() == 124
+    for text in (shown["picture"], *job.err.split("the timeout of 15 s has passed")):
+        assert "in waits\n      gate()" in text and "no Python stack" not in text, job
+
+
+def test_a_private_group_makes_no_rank_and_its_failure_is_its_parents(below):
+    job = below("wrapped.has_a_private_group", nprocs=1)
+    assert (job.end(), [each["status"] for each in job.events("child")]) == (0, [7]), job
+    assert job.err == ""
+
+
+def test_a_job_within_the_job_stays_its_own(spawn):
+    inner = command("cli", "ddp.deadlocks", flags=["--hang-timeout=200"])
+    job = spawn([*CLI, "--report=report.json", "--wrap", *inner], env={"JOB_ALL_WARM": "1"})
+    assert job.end() == 124
+    assert (job.err.count("deadlock: "), job.report["ranks"]) == (1, []), job
+    assert "not watched" not in job.err
+
+
+@pytest.mark.parametrize("how", ["no package", "another release"])
+def test_ranks_that_cannot_report_run_all_the_same_and_one_line_says_so(below, tmp_path, how):
+    shutil.copytree(ROOT / "nccl_spawn", tmp_path / "other/nccl_spawn")
+    (tmp_path / "other/nccl_spawn/_protocol/more.py").write_text("changed = True")
+    other = f"PYTHONPATH={tmp_path}/other:$PYTHONPATH"
+    job = below("ddp.waits", f"{'env -u NCCL_SPAWN_JOB' if how == 'no package' else other} {{}}")
+    job.wait_for("ready").wait_for_output("not watched").release()
+    assert (job.end(), job.err.count("\n")) == (0, 1), job
+
+
+def test_a_process_outside_the_job_cannot_join_it(spawn):
+    job = spawn([*CLI, "--wrap", "sh", "-c", "echo $NCCL_SPAWN_JOB; exec sleep 200"])
+    address = job.until(lambda: job.out.strip(), "the variable")
+    outside = command("mp", "wrapped.saves_on_ctrl_c")
+    stranger = spawn(outside, env={"NCCL_SPAWN_JOB": address}).wait_for("ready")
+    shown = json.loads(subprocess.check_output([*JOBS, "show", str(job.pid), "--json"]))
+    assert len(shown["ranks"]) == 1
+    job.signal(SIGTERM)
+    assert job.end(STOPPING) == 143
+    ctrl_c(stranger)
+    assert stranger.wait_for("saved").end() is not None
+
+
+def test_a_python_outside_a_job_imports_nothing_of_ours():
+    code = "import sys; print([name for name in sys.modules if 'nccl_spawn' in name])"
+    outside = {name: value for name, value in os.environ.items() if name != "NCCL_SPAWN_JOB"}
+    listed = [
+        subprocess.check_output([sys.executable, "-c", code], env=each, text=True)
+        for each in (outside, {**outside, "NCCL_SPAWN_JOB": "x"})
+    ]
+    assert listed[0] == "[]\n" != listed[1]
+
+
+@pytest.mark.parametrize("workload", ["ddp.deadlocks", "wrapped.cooperates", "wrapped.ends"])
+def test_it_holds_across_nodes(spawn, write, tmp_path, node, workload):
+    wrapper = ["--no-python", sys.executable, write(WRAPPER, "wrapper.py"), MAIN, workload]
+    env = {"JOB_ALL_WARM": "1", "JOB_HOW": "raises"}
+    flags = ([*meeting("static", n, "127.0.0.1", node.port), *wrapper] for n in (0, 1))
+    jobs = [spawn([*CLI, *each], env=env, events=tmp_path / "events") for each in flags]
+    if workload == "wrapped.ends":
+        assert [job.end() for job in jobs] == [1, 1]
+        assert all(job.err.endswith("ValueError: boom\n") for job in jobs), jobs
+        return
+    jobs[0].wait_for("ready")
+    workload == "ddp.deadlocks" and jobs[1].wait_for_output("deadlock: ranks 0 and 1")
+    sigterm(jobs[1])
+    assert [job.end(STOPPING) for job in jobs] == [143, 143]
+    assert jobs[0].ranks("finally") == [0, 1], jobs[0]
+    assert len({each["step"] for each in jobs[0].events("saved")}) == (workload != "ddp.deadlocks")
