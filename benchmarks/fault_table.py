@@ -8,10 +8,10 @@ from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 
 from common import heading, job, row
-from harness import MAIN, ROOT, command, free_port, simulation
+from harness import MAIN, ROOT, WRAPPED, command, free_port, simulation
 from harness.faults import FAULTS, sighup, sigterm
 
-OURS = ["cli", "start"]
+OURS = ["cli", "start", *WRAPPED]
 PEERS = {"mp": "torch", "torchrun": "torch", "accelerate": "accelerate", "torchrunx": "torchrunx"}
 PATIENCE = 35  # past torchrun's own 30 s
 
@@ -35,6 +35,7 @@ def argv(launcher, workload):
 class Trial:
     def __init__(self, launcher, fault, env):
         self._stack, self._fault = ExitStack(), fault
+        env = {**env, "JOB_IN_A_GROUP": "1"} if launcher in WRAPPED else env
         self._job = self._stack.enter_context(job(argv(launcher, fault.workload), env=env))
         self._began = fault.apply(self._job)
         # One that takes longer is mostly waiting, so the next trial can start meanwhile.
@@ -58,8 +59,8 @@ class Trial:
             return f"{seconds:.1f}" + "*" * bool(cut or unsaved)
 
 
-def main(match="", peers=True):
-    launchers = OURS + [name for name, module in PEERS.items() if peers and find_spec(module)]
+def main(match="", peers=True, ours=OURS):
+    launchers = ours + [name for name, module in PEERS.items() if peers and find_spec(module)]
     heading("Fault", "Goal", *launchers)
     with tempfile.TemporaryDirectory() as folder:
         nccl = simulation.is_available() and {"JOB_BACKEND": "nccl", **simulation.build(folder)}
@@ -67,12 +68,12 @@ def main(match="", peers=True):
         cells = {fault: [] for fault in faults}
         for fault in faults:
             env = nccl if fault.nccl else {}
-            cells[fault] += [Trial(launcher, fault, env).result() for launcher in OURS]
+            cells[fault] += [Trial(launcher, fault, env).result() for launcher in ours]
         # The peers come after, so that what they leave running cannot slow our trials.
         pending = []
         for fault in faults:
             repeats = fault.inject in (sigterm, sighup) and "saves_on" not in fault.workload
-            for launcher in launchers[2:] if not repeats else ():
+            for launcher in launchers[len(ours) :] if not repeats else ():
                 pending.append((fault, Trial(launcher, fault, nccl if fault.nccl else {})))
                 while pending and pending[0][1].is_due():
                     cells[pending[0][0]].append(pending.pop(0)[1].result())

@@ -12,14 +12,26 @@ import speed
 import testing
 import visiting
 import watching
+import wrappers
 
-PARTS = ["speed", "overhead", "saves", "endings", "watching", "jobs", "testing", "faults"]
+PARTS = [
+    "speed",
+    "overhead",
+    "saves",
+    "endings",
+    "watching",
+    "jobs",
+    "testing",
+    "wrappers",
+    "faults",
+]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--match", default="", help="only rows that match this regular expression")
 parser.add_argument("--no-peers", action="store_true", help="leave them out of the fault table")
+parser.add_argument("--ours", nargs="+", default=fault_table.OURS, help="its columns of ours")
 parser.add_argument("--chart", help="draw the ratios into this picture")
 options = parser.parse_args()
 
@@ -39,5 +51,7 @@ if "jobs" in options.parts:
     visiting.main(options.rounds)
 if "testing" in options.parts:
     testing.main(options.rounds)
+if "wrappers" in options.parts:
+    wrappers.main(options.rounds)
 if "faults" in options.parts:
-    fault_table.main(options.match, peers=not options.no_peers)
+    fault_table.main(options.match, not options.no_peers, options.ours)

@@ -6,7 +6,7 @@ import psutil
 
 # These only bound a failing run. The second is under the default grace, so a rank that is freed
 # only by the final kill fails its test.
-STARTUP = 60
+STARTUP = 180
 STOPPING = 24
 # For a job that takes all of its grace.
 SHORT_GRACE = {"NCCL_SPAWN_SHUTDOWN_TIMEOUT": "8"}

@@ -4,6 +4,7 @@
     scripts/soak faults --seeds 17 4242      # replay
 
 Of every 50 seeds, five run on Gloo and one on simulated NCCL, which needs a CUDA build of torch.
+Of every 100, six more have their ranks below a shell or under `--wrap torchrun`, one on NCCL.
 A seed fixes what is done and when, but not how the kernel schedules it.
 """
 
@@ -23,7 +24,7 @@ from typing import NamedTuple
 
 import psutil
 
-from harness import Job, command, is_alive, simulation, until
+from harness import WRAPPED, Job, command, is_alive, simulation, until
 
 STOPS = [SIGINT, SIGTERM, SIGHUP, SIGQUIT]
 SIGNALS = {
@@ -81,8 +82,10 @@ class Scenario(NamedTuple):
 def draw(seed):
     rng = random.Random(seed)
     backend = "nccl" if seed % 50 == 0 else "gloo" if seed % 10 == 1 else "plain"
-    light = backend == "plain"
+    wrapped = "nccl" if seed % 100 == 13 else "gloo" if seed % 20 == 3 else None
+    backend, light = wrapped or backend, not wrapped and backend == "plain"
     [entry] = rng.choices(ENTRIES, [14, 3, 1, 1, 0.5, 0.5] if light else [2, 9, 0.5, 3, 0.2, 0.3])
+    entry = rng.choice(WRAPPED) if wrapped else entry
     workload = rng.choice(list(WORKLOADS[backend]))
     [phase] = rng.choices(["launch", "ready", "exit"], [4, 4, 2] if light else [0, 3, 1])
     delay = rng.random() ** 2 * (1.5 if phase == "launch" else 0.3 if light else 1)
@@ -97,7 +100,7 @@ def start(scenario, folder, env):
     entry, flags, options = scenario.entry, [], {}
     if entry == "preload":
         entry, flags = "cli", ["--preload", "json" if scenario.backend == "plain" else "torch"]
-    elif entry not in ("cli", "run"):
+    elif entry not in ("cli", "run", *WRAPPED):
         entry, options = "start", {"start_method": entry}
     argv = command(entry, scenario.workload, scenario.nprocs, flags, options)
     backend = {} if scenario.backend == "plain" else {"JOB_BACKEND": scenario.backend}
@@ -122,7 +125,8 @@ def inject(job, bystander, fault, alone):
         return False
     else:
         ranks = job.matching("nccl_spawn rank") + job.matching("_rank.script")
-        ranks = list(filter(is_rank, ranks))
+        began = [event["pid"] for event in job.events("began")]
+        ranks = [*filter(is_rank, ranks)] or [p for p in job.processes() if p.pid in began]
         chosen = ranks[choice % len(ranks) :][:1] if ranks else []
         job.send(signum, chosen)
         return bool(chosen) and signum != SIGSTOP and chosen[0].pid

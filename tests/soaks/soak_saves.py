@@ -43,6 +43,8 @@ ENTRIES = {  # most skip the import of torch in each rank, which would be most o
     "fork": ("start", [], {"start_method": "fork"}),
     "cli": ("cli", [], None),
     "spawn": ("start", [], None),
+    "shell": ("shell", [], None),
+    "wrap": ("wrap", [], None),
 }
 _loading = threading.Lock()
 
@@ -76,7 +78,7 @@ def draw(seed):
     plan = Plan(
         seed,
         backend,
-        chance.choices(list(ENTRIES), [10, 10, 1, 1])[0],
+        chance.choices(list(ENTRIES), [10, 10, 1, 1, 1.5, 1.5])[0],
         nprocs,
         chance.choice(["sync", "async", "async"]),
         chance.choice([1, 3, 8]),

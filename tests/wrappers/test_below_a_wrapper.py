@@ -47,7 +47,7 @@ def assert_told_and_freed(job):
     assert job.ranks("finally") == [0, 1], job
     ranks = [(each["pid"], each["end"]) for each in job.report["ranks"]]
     assert ranks == [(job.rank_pid(rank), "stopped") for rank in (0, 1)]
-    assert "not watched" not in job.err
+    assert "not watched" not in job.err and "nccl_spawn/_" not in job.err
 
 
 @pytest.mark.parametrize(

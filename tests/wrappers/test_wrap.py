@@ -5,28 +5,11 @@ from signal import SIGTERM
 
 import pytest
 
-from harness import CLI, MAIN, STOPPING, TORCHRUN, command, free_port
+from harness import CLI, MAIN, STOPPING, TORCHRUN, command, free_port, workload_file
 from harness.faults import ctrl_c, sigterm, sigterm_all
 from harness.marks import long, needs, peer
 
 FRESH_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # else half of its restarts hang
-LIGHTNING = """
-    import events, lightning, torch, torch.distributed as dist
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(1, 1)
-        def training_step(self, batch, number):
-            events.rank = self.global_rank
-            try:
-                dist.recv(torch.zeros(1), src=1 - self.global_rank)
-            finally:
-                events.emit("finally")
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=1)
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", barebones=True)
-    trainer.fit(Model(), torch.utils.data.DataLoader(range(8)))
-"""
 
 
 @pytest.fixture
@@ -68,9 +51,9 @@ def test_so_it_is_under_accelerate(wrap):
 
 @pytest.mark.clients
 @pytest.mark.cold
-def test_so_it_is_where_lightning_launches_itself(wrap, write):
+def test_so_it_is_where_lightning_launches_itself(wrap):
     needs("lightning")
-    assert_told_and_freed(wrap([sys.executable, write(LIGHTNING)]))
+    assert_told_and_freed(wrap([sys.executable, workload_file("self_launching"), "ddp.deadlocks"]))
 
 
 def test_the_command_gets_no_rank_variables_and_its_status_is_the_jobs(wrap):

@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 from ..._protocol.frames import is_ours, module_of, outwards
 from ..._system.pristine import thread
+from .. import failures
+from ..waits import calls
 
 
 class ScriptEnd:
@@ -26,7 +28,7 @@ class ScriptEnd:
     ) -> None:
         """`on_end` comes before threads are joined. Its None: no error that we know of."""
         join, exit, exit_now = vars(threading)["_shutdown"], sys.exit, os._exit
-        print_exc = traceback.print_exc
+        print_exc, excepthook = traceback.print_exc, sys.excepthook
 
         def shutdown() -> None:
             vars(threading)["_shutdown"] = join
@@ -54,6 +56,14 @@ class ScriptEnd:
                 on_exit_now(status & 0xFF)
             exit_now(status)
 
+        def print_without_us(kind: type[BaseException], error: BaseException, first: Any) -> None:
+            for each in failures.chain(error):
+                _drop_our_frames(each)
+            excepthook(kind, error, first)
+
+        if excepthook is sys.__excepthook__:  # libraries add their hooks only over the default
+            sys.__excepthook__ = print_without_us
+        sys.excepthook = print_without_us
         vars(threading)["_shutdown"], vars(os)["_exit"] = shutdown, tell_and_exit
         vars(sys)["exit"], vars(traceback)["print_exc"] = note_and_exit, note_and_print
 
@@ -83,6 +93,17 @@ class ScriptEnd:
         # Up to Python 3.11, a SystemExit's traceback ends at the last handler that it met.
         is_whole = bool(stack) and stack[-1][0] is self._outermost
         return noted if is_whole and all(_has_let_through(*each) for each in stack) else None
+
+
+def _drop_our_frames(error: BaseException) -> None:
+    """Those that only stand in for torch's, or raise the stop's exception."""
+    step = error.__traceback__
+    while step and (inner := step.tb_next):
+        file = inner.tb_frame.f_code.co_filename
+        if file in calls.files or (is_ours(file) and not isinstance(error, Exception)):
+            step.tb_next = inner.tb_next
+        else:
+            step = inner
 
 
 def _has_let_through(frame: FrameType, place: int) -> bool:
