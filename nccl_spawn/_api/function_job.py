@@ -14,7 +14,7 @@ from .._policy.actions import Action
 from .._policy.events import Halt, Joining, Placed
 from .._policy.outcome import Outcome
 from .._policy.state import Rules, State
-from .._protocol.messages import Spec
+from .._protocol.messages import CURRENT_TEST, Spec
 from .._protocol.settings import Settings
 from .._report import json_file, last_screen
 from .._report.answers import Facts
@@ -34,7 +34,6 @@ from . import torch_errors
 from .caller_signals import CallerSignals
 from .spawning import Spawner, remove_semaphores
 
-CURRENT_TEST = "PYTEST_CURRENT_TEST"
 _RELAYED = (*signals.STOPS, *signals.PASSED)
 
 

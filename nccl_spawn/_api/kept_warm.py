@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from .._preload import traits
+from .._protocol.messages import CURRENT_TEST
 from .._system.errors import UsageError
-from .function_job import CURRENT_TEST
 from .warm import Warm
 
 

@@ -9,6 +9,8 @@ from .._protocol import settings
 from .._protocol.messages import Script
 from .._system.errors import UsageError
 
+_NO_PYTHON = "is no Python script. Add --no-python, or --wrap for a launcher"
+
 
 def find(flags: Namespace, command: list[str]) -> tuple[str | None, Script]:
     """None: it runs as any other command."""
@@ -23,6 +25,8 @@ def find(flags: Namespace, command: list[str]) -> tuple[str | None, Script]:
     if not shutil.which(python or command[0]):
         advice = ". Put `python` before a script" * (command[0].endswith(".py") and not python)
         raise UsageError(f"cannot run {python or command[0]}: not found, or not executable{advice}")
+    if python and not flags.module and command[0].endswith(".sh"):
+        raise UsageError(f"{command[0]} {_NO_PYTHON}")
     if not python or flags.module or os.access(command[0], os.R_OK):
         return python, script
     if os.path.exists(command[0]) or not (found := shutil.which(command[0])):
@@ -38,7 +42,7 @@ def _for_console_script(path: str, python: str, flags: Namespace) -> str | None:
     # Where the path is too long for `#!`, pip and uv write a shell's `exec` on the next line.
     line = rest.partition("\n")[0] if rest.startswith("'''exec'") else first
     if not first.startswith("#!") or "python" not in line:
-        raise UsageError(f"{path} is no Python script. Add --no-python, or --wrap for a launcher")
+        raise UsageError(f"{path} {_NO_PYTHON}")
     if os.path.join(os.path.dirname(shutil.which(python) or ""), "python") in line:
         return python
     if flags.preload:

@@ -57,6 +57,8 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
     notes = death.notes if rank.killed_at is None else ()
     if end == "stopped" and rank.told_late and rank.unwinding and not rank.unwinding.communication:
         notes = (f"was interrupted while it handled {rank.unwinding.summary}",)
+    if end == "stopped" and code == -SIGKILL and state.rules.is_world:
+        notes = ("was killed in the stop, most likely by its launcher",)
     if rank.ended and (place := rank.ended.resumed_at) is not None:
         notes = (f"caught the stop's SystemExit and went back to its work at {place}; ended",)
     return RankEnd(
@@ -122,7 +124,12 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
         hung = not rank.ended and (stop is None or (rank.killed_at or 0) < stop.at)
         return ("hung", Blame.OWN, None) if hung else ("killed", Blame.NONE, None)
     has_had_it = rank.signalled_at is not None or rank.heard
-    if stop and rank.ended_in_stop and -code == stop.signum and has_had_it:
+    is_by_its_launcher = state.rules.is_world and code == -SIGKILL and has_had_it
+    if (
+        stop
+        and rank.ended_in_stop
+        and ((-code == stop.signum and has_had_it) or is_by_its_launcher)
+    ):
         return "stopped", Blame.NONE, None
     return ("signalled" if code < 0 else "exited"), Blame.OWN, None
 

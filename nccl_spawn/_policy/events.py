@@ -155,6 +155,7 @@ class Knocked(NamedTuple):
     knock: Knock
     group: int = 0
     ancestors: tuple[int, ...] = ()
+    is_tested: bool = False  # a test within the job has started it
 
 
 @record

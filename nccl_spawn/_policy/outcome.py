@@ -60,6 +60,7 @@ class RankEnd(NamedTuple):
     handled: Handled | None = None  # it was stuck in this error's clean-up until the stop
     parting: Sighting | None = None  # how far it had got when it ended its groups
     left_at: float = 0.0  # when that was
+    is_hidden: bool = False  # its wrapper has exited with 0
 
 
 class Cause(NamedTuple):

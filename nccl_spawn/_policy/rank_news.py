@@ -112,8 +112,8 @@ def _record_signals(rank: RankState, message: object, stopping: bool, now: float
             return rank._replace(
                 taken=True, reached_at=(rank.reached_at or when) if stopping else None
             )
-        case m.Updates(updates):
-            return rank._replace(updates=updates)
+        case m.Position():
+            return rank._replace(position=message, position_at=now)
         case m.Handlers(signums):
             return rank._replace(handlers=signums)
         case m.Audible(active):

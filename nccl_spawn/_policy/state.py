@@ -8,7 +8,18 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from .._protocol.groups import Groups
-from .._protocol.messages import Ended, Failure, Frame, Left, Progress, Seen, Stack, Why
+from .._protocol.messages import (
+    Ended,
+    Failure,
+    Frame,
+    Left,
+    Level,
+    Position,
+    Progress,
+    Seen,
+    Stack,
+    Why,
+)
 from .._protocol.records import record
 from .._protocol.settings import Settings
 from .._protocol.sightings import Sighting
@@ -89,7 +100,8 @@ class RankState(NamedTuple):
     progress: Progress = Progress()
     waiting_since: float | None = None  # its main thread, by that report
     threads_wait_since: float | None = None
-    updates: frozenset[int] | None = None  # as in Updates
+    position: Position | None = None
+    position_at: float = 0.0
 
     # Signals
     handlers: frozenset[int] = frozenset()
@@ -173,7 +185,7 @@ class Peer(NamedTuple):
     is_blocked: bool = False  # its main thread, for `abort_after`
     is_still: bool = False  # and nothing else in it can make an operation
     is_unaware: bool = False  # it has no handler, and has yet to take the stop's signal
-    updates: frozenset[int] | None = None  # as in Updates, once it has been signalled
+    position: Position | None = None
 
 
 class CpuUse(NamedTuple):
@@ -293,7 +305,7 @@ class State(NamedTuple):
     passing: tuple[tuple[int, float], ...] = ()
     from_terminal: frozenset[int] = frozenset()  # signals that the launcher's whole group has had
     has_killed_all: bool = False
-    has_told_level: bool = False
+    level: Level = Level()  # what the ranks were last told
     rest: Rest | None = None
     closing_since: float | None = None
     inspection: Inspection | None = None
@@ -313,6 +325,7 @@ class State(NamedTuple):
     looked_for_unwatched_at: float = 0.0
     has_told_unwatched: bool = False
     key: str = ""  # of a world: its rendezvous, unless that is the job's own
+    is_tested: bool = False  # as in Knocked
     generation: int = 0  # of those, so many have come before it
 
     swept: Outcome | None = None  # this node's ranks and what they left, without the causes above

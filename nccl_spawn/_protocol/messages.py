@@ -4,10 +4,11 @@ from typing import Literal, NamedTuple
 
 from .._system.process import Process
 from .._system.tree import Marker
-from .groups import Groups
+from .groups import Counts, Groups
 from .records import record
 from .sightings import Handled, Sighting
 
+CURRENT_TEST = "PYTEST_CURRENT_TEST"
 PULSE_EVERY = 5.0  # seconds, while a rank's operations go on
 
 
@@ -107,9 +108,11 @@ class Late(NamedTuple):
 
 @record
 class Level(NamedTuple):
-    """Whether the stop has found all ranks on the same side of their optimizers' updates."""
+    """What the Positions of all ranks show."""
 
-    are_level: bool
+    are_apart: bool = False  # by one update
+    shifted: Groups = frozenset()  # those whose next collectives do not belong together
+    is_final: bool = False
 
 
 @record
@@ -151,6 +154,7 @@ class Knock(NamedTuple):
     size: int
     rendezvous: str  # the same for all of that group
     is_given: bool = False  # it goes by the variables with which it was started
+    test: str = ""  # that of pytest's, in which it was started
 
 
 @record
@@ -198,10 +202,12 @@ class Raised(NamedTuple):
 
 
 @record
-class Updates(NamedTuple):
-    """How many each of its optimizers had made, when the stop interrupted the script."""
+class Position(NamedTuple):
+    """How far a rank had got when the stop interrupted its script."""
 
-    updates: frozenset[int]
+    updates: frozenset[int]  # of each optimizer
+    counts: Counts  # of collectives
+    is_final: bool = True  # else it is blocked, and has yet to be interrupted
 
 
 @record
@@ -229,7 +235,7 @@ class Progress(NamedTuple):
     threads_blocked: float | None = None  # the least, of the threads whose waits are listed
     # Its other threads: none can reach a group, one perhaps can, or one has already used a group.
     threads: Literal["idle", "busy", "in groups"] = "idle"
-    updates: frozenset[int] | None = None  # as in Updates, while it waits for its peers
+    position: Position | None = None  # while it waits for its peers
 
 
 @record

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from .._api.function_job import CURRENT_TEST
 from .._api.warm import Warm
+from .._protocol.messages import CURRENT_TEST
 from .._supervisor import variables
 from .._system.errors import LaunchError, UsageError
 from .trials import Invocation

@@ -32,6 +32,8 @@ class CurrentRank:
         marks: MarkReader,
         origin: Origin,
     ) -> None:
+        from .._protocol.messages import Level
+
         self.spec, self.connection, self.pending = spec, connection, pending
         self.send = connection.channel.send
         self.marks, self.origin = marks, origin
@@ -42,7 +44,7 @@ class CurrentRank:
         self.stopping = False
         self.answered = True  # the main thread has run the handler of the last nudge
         self.nudge: Callable[[], None] = lambda: None  # has that thread deliver what is pending
-        self.are_level: bool | None = None  # as in Level
+        self.level = Level()
         self.cooperates = False
         self.debugging = False
 

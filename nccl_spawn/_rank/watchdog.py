@@ -74,7 +74,7 @@ class Watchdog:
         elif isinstance(message, Debugging):
             rank.is_answered = True
         elif isinstance(message, Level):
-            rank.are_level = message.are_level
+            rank.level = message
         elif isinstance(message, Release):
             rank.released.set()
         elif isinstance(message, Inspect):
@@ -95,7 +95,7 @@ class Watchdog:
         if spec:
             rank.connection.take_step_counter()
             rank.marks.begin_anew()
-            rank.spec, rank.stopping, rank.are_level = spec, False, None
+            rank.spec, rank.stopping, rank.level = spec, False, Level()
             self._monitor, self._reporter = pulse.Monitor(rank), None
         rank.is_answered = True
 

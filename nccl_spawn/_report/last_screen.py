@@ -18,6 +18,8 @@ _OUR_FAULT = "the supervisor itself failed: "
 def show_aftermath(outcome: Outcome, console: Console) -> None:
     """Everything but the cause."""
     _show_clean_up(outcome, console)
+    if hidden := [rank.rank for rank in outcome.failures if rank.is_hidden]:
+        console.say(f"the wrapper of {wording.ranks(hidden)} has exited with 0, after a failure")
     for wrapper in outcome.wrappers[:1]:
         error = wording.clipped(wrapper.traceback).rstrip("\n")
         console.say(f"the script that started the ranks (pid {wrapper.pid}) then raised\n{error}")
@@ -66,7 +68,7 @@ def headline(outcome: Outcome) -> str:
         target = "" if cause.rank is None else f", sent to rank {cause.rank}"
         return f"stopped by {signals.name(cause.signum or 0)}{target}{cause.text}"
     fixed = {
-        "success": "every rank finished",
+        "success": "every rank finished" if outcome.status is None else "the command succeeded",
         "timeout": "stopped at its timeout",
         "caller": "stopped by the caller's exception or exit",
         "launch": "error: ",

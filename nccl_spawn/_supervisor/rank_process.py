@@ -42,7 +42,8 @@ class Surroundings(NamedTuple):
 
 def knocked(process: Process, knock: m.Knock) -> Knocked:
     now, above = process.stat(), tuple(each.pid for each in ancestors(process))
-    return Knocked(process.pid, knock, now.group if now else 0, above)
+    is_tested = knock.test not in ("", os.environ.get(m.CURRENT_TEST))
+    return Knocked(process.pid, knock, now.group if now else 0, above, is_tested)
 
 
 class RankProcess:

@@ -24,43 +24,28 @@ def litter_prefix(folder: str) -> str:
 
 
 def note_litter(folder: str, hidden: str) -> None:
+    """A folder, or how the names of several files begin."""
     for each in (os.path.dirname(folder), folder):
         os.makedirs(each, 0o700, exist_ok=True)
     os.symlink(hidden, os.path.join(folder, os.path.basename(hidden)))
 
 
-def keep_backup(hidden: str, name: str, new: str) -> None:
-    """Put `new` in the place of that file beside `hidden`. If that is left to us, we undo this."""
-    target = os.path.join(os.path.dirname(hidden), name)
-    _link(target, f"{hidden}/old", name)
-    _link(new, f"{hidden}/new", name)
+def forget_litter(folder: str, name: str) -> None:
+    os.unlink(os.path.join(folder, name))
+
+
+def keep_backup(hidden: str, target: str, new: str) -> None:
+    """Put `new` in the target's place. If `hidden` is left to us, we put the old file back."""
+    os.link(target, f"{hidden}/old")
+    os.link(new, f"{hidden}/new")
+    os.symlink(target, f"{hidden}/place")
     os.replace(new, target)
 
 
-def restore_only_while(hidden: str, name: str) -> None:
-    """Once this file has been replaced, the backups are of no more use."""
-    _link(os.path.join(os.path.dirname(hidden), name), f"{hidden}/while", name)
-
-
-def _link(file: str, folder: str, name: str) -> None:
-    os.makedirs(folder, exist_ok=True)
-    os.link(file, os.path.join(folder, name))
-
-
 def restore_backup(hidden: str) -> None:
-    def listed(kind: str) -> list[tuple[str, str]]:
-        names = os.listdir(f"{hidden}/{kind}") if os.path.isdir(f"{hidden}/{kind}") else ()
-        return [(f"{hidden}/{kind}/{each}", f"{os.path.dirname(hidden)}/{each}") for each in names]
-
     with suppress(OSError):
-        for kept, place in listed("while"):
-            if not os.path.lexists(place):  # killed as it was being replaced
-                os.link(kept, place)
-            if not os.path.samefile(kept, place):
-                return
-        for new, place in listed("new"):
-            if os.path.exists(place) and os.path.samefile(new, place):
-                os.replace(f"{hidden}/old/{os.path.basename(place)}", place)
+        if os.path.samefile(f"{hidden}/new", place := os.readlink(f"{hidden}/place")):
+            os.replace(f"{hidden}/old", place)
 
 
 def remove_scratch(marker: Marker) -> None:
@@ -69,6 +54,7 @@ def remove_scratch(marker: Marker) -> None:
 
 def remove(folder: str) -> None:
     if os.path.exists(folder):
+        import glob
         import shutil
 
         with suppress(OSError):
@@ -80,4 +66,6 @@ def remove(folder: str) -> None:
                 elif name.startswith(litter_prefix(folder)):
                     restore_backup(hidden := os.readlink(os.path.join(folder, name)))
                     shutil.rmtree(hidden, ignore_errors=True)
+                    for file in glob.glob(f"{glob.escape(hidden)}*"):
+                        os.unlink(file)
         shutil.rmtree(folder, ignore_errors=True)

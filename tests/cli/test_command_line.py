@@ -96,6 +96,7 @@ def test_every_flag_of_torchrun_works_or_is_refused_by_name(monkeypatch):
         (["missing.py"], "cannot read the script missing.py: no such file"),
         (["--no-python", "no-such-program"], "cannot run no-such-program"),
         (["--wrap"], "no command"),
+        (["run.sh"], "run.sh is no Python script"),
         (["sleep", "1"], "sleep is no Python script"),
         (["--no-python", "-m", "true"], "cannot go with -m"),
         *(

@@ -96,3 +96,14 @@ def test_ranks_that_a_successful_command_has_left_behind_do_not_keep_the_job():
     left = {a.Leftover(100, "python"): 1000}
     story = Story([*two_ranks(), exits(2, 0)], rest=left, **WRAP)
     assert story.swept_at == 32
+
+
+def test_nor_is_it_the_cause_of_the_commands_own_failure_long_after():
+    failed = [*within(2, 1, m.Ended(BOOM._replace(at=2))), dies(2, 1), dies(2, 0, 0)]
+    outcome = Story([*two_ranks(), *failed, exits(30, 0, 5)], **WRAP).outcome
+    assert (outcome.cause.kind, outcome.exit_status) == ("command", 5)
+
+
+def test_a_rank_that_its_launcher_kills_after_ctrl_c_has_not_failed():
+    ends = [*within(2.2, 1, m.Heard(SIGINT)), dies(3, 1, -SIGKILL), dies(3, 0, 0), exits(3, 0, 1)]
+    assert Story([*two_ranks(), (2, e.Signalled(SIGINT)), *ends], **WRAP).outcome.failures == []

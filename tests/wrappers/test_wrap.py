@@ -183,6 +183,21 @@ def test_pytest_may_run_many_jobs_in_turn_and_side_by_side(wrap, write):
     assert job.err.count("nccl_spawn: deadlock: ") == 1 and "test_inner.py:" in job.err
 
 
+def test_a_failure_that_a_test_has_expected_is_not_named_as_the_cause(wrap, write):
+    suite = write(f"{SUITE}\n    def test_fails(): assert False", "test_inner.py")
+    argv = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--basetemp=temp",
+        suite,
+        "-k",
+        "by_side and 11 or fails",
+    ]
+    job = wrap(argv, PYTEST_XDIST_WORKER=None)
+    assert (job.end(), job.err) == (1, "nccl_spawn: the command ended with exit code 1\n"), job
+
+
 @pytest.mark.sim
 def test_nccl_is_not_aborted_under_ranks_that_we_cannot_warn(spawn, sim, tmp_path):
     """Each node has its own --wrap, and those know nothing of each other."""

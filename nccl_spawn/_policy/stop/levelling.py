@@ -1,6 +1,7 @@
-"""Tells the ranks whether the stop has found them on the same side of their optimizers' updates."""
+"""Tells the ranks whether the stop has found them at the same place in their work."""
 
-from ..._protocol.messages import Level
+from ..._protocol.groups import UNCOUNTED, Groups
+from ..._protocol.messages import Level, Position
 from .. import other_nodes
 from ..actions import Result, Tell
 from ..state import State
@@ -8,15 +9,31 @@ from . import peers
 
 
 def tell(state: State, now: float) -> Result:
-    if not state.stop or state.has_told_level or state.phase != "running":
+    if not state.stop or state.level.is_final or state.phase != "running":
         return state, ()
     everyone = peers.of_job(state, now, bool(other_nodes.losses(state)))
-    if any(each.updates is None and not each.gone for each in everyone):
-        return state, ()
-    counts = {each.updates for each in everyone if each.updates}
-    # Ranks that are further apart did not come there by the signal.
-    is_apart = any(
-        {n - 1, n + 1} & other for own in counts for other in counts for n in own - other
+    known = [each.position for each in everyone if each.position]
+    level = Level(
+        _are_an_update_apart(known),
+        _shifted(known),
+        all(each.gone or (each.position and each.position.is_final) for each in everyone),
     )
-    told = (Tell(i, Level(not is_apart)) for i, rank in enumerate(state.ranks) if rank.answers)
-    return state._replace(has_told_level=True), tuple(told)
+    if level == state.level:
+        return state, ()
+    told = (Tell(index, level) for index, rank in enumerate(state.ranks) if rank.answers)
+    return state._replace(level=level), tuple(told)
+
+
+def _are_an_update_apart(positions: list[Position]) -> bool:
+    """Ranks that are further apart did not come there by the signal."""
+    counts = {each.updates for each in positions}
+    return any({n - 1, n + 1} & other for own in counts for other in counts for n in own - other)
+
+
+def _shifted(positions: list[Position]) -> Groups:
+    """Where a rank has left its work with a collective unmade, its next will be taken for that."""
+    most = {key: 0 for each in positions for key in each.counts}
+    for each in positions:
+        most |= {key: count for key, count in each.counts.items() if count > most[key]}
+    final = (pair for each in positions if each.is_final for pair in each.counts.items())
+    return frozenset(key for key, count in final if UNCOUNTED < count < most[key])

@@ -19,21 +19,23 @@ def own(state: State, now: float) -> tuple[Peer, ...]:
 
 def _peer(state: State, number: int, rank: RankState, now: float) -> Peer:
     progress, sighting = rank.progress, rank.progress.sighting
-    updates = rank.updates if blame.reached_at(state, rank) <= state.monotonic(now) else None
-    updates = updates or (None if rank.signalled_at is None else progress.updates)
+    is_blocked = has_waited(state, rank.waiting_since, now)
+    is_of_this_stop = state.stop and rank.position_at >= state.stop.at - blame.SAME_SIGNAL
+    position = rank.position if is_of_this_stop else None
+    if position is None and is_blocked and rank.signalled_at is not None:
+        position = progress.position
     if not rank.alive or (rank.left and not (progress.busy and sighting)):
-        return Peer(number, hangs.parting(rank), gone=True, updates=updates)
+        return Peer(number, hangs.parting(rank), gone=True, position=position)
     if rank.left and sighting:  # it waits for its GPU, and its last word on its counts is newer
         last = rank.left.sighting
         sighting = sighting._replace(counts=last.counts, messages=last.messages)
-    is_blocked = has_waited(state, rank.waiting_since, now)
     is_unaware = stops.is_unaware(state, rank)
     # A thread that has never used a group is not waited for by a rank that knows of no stop.
     is_alone = progress.threads == "idle" or (progress.threads == "busy" and is_unaware)
     is_being_freed = bool(sighting and not rank.cut.isdisjoint(sighting.awaited_groups))
     is_still = is_blocked and (is_alone or bool(rank.left)) and not is_being_freed
     gone = bool(rank.left) or rank.final
-    return Peer(number, sighting, gone, progress.busy, is_blocked, is_still, is_unaware, updates)
+    return Peer(number, sighting, gone, progress.busy, is_blocked, is_still, is_unaware, position)
 
 
 def of_job(state: State, now: float, is_cut_off: bool) -> list[Peer]:

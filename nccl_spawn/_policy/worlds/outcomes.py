@@ -2,7 +2,9 @@
 
 from .. import blame
 from ..outcome import Blame, Cause, Outcome, RankEnd
-from ..state import State
+from ..state import RankState, State
+
+_LAUNCHERS_EXIT = 10.0  # seconds
 
 
 def of_job(job: State, launched: Outcome, now: float) -> Outcome:
@@ -18,7 +20,9 @@ def of_job(job: State, launched: Outcome, now: float) -> Outcome:
         return _by_seat(job, world, launched, ends)
     # A script that launches its own ranks.
     is_explained = launched.failures and any(each.blame != Blame.NONE for each in ends)
-    if job.size == 1 and (is_explained or not launched.failures):
+    if job.size == 1 and (
+        (is_explained and _may_explain(world, job.ranks[0])) or not launched.failures
+    ):
         return _of_command(job, world, launched, ends)
     return launched
 
@@ -53,12 +57,20 @@ def _of_command(
     if job.stop and job.stop.reason != "failure":
         return outcome
     if not launched.failures:
-        return outcome._replace(ranks=tuple(map(_excused, ends)))
+        return outcome._replace(ranks=tuple(map(_excused, ends)), status=launched.exit_status)
     causes = _signals(job, world)
+    if world and not _may_explain(world, job.ranks[0]):
+        outcome, causes = outcome._replace(ranks=tuple(map(_excused, ends))), ()
     if not (causes or outcome.failures):
         text = f"the command ended with {command.summary}"
         causes = (Cause("command", command.at - job.epoch, text=text),)
     return outcome._replace(causes=causes, status=launched.exit_status)
+
+
+def _may_explain(world: State, command: RankState) -> bool:
+    """A guess, for words alone. A test may expect a failure, and a script may go on after one."""
+    last = max(rank.died_at for rank in world.ranks)
+    return not world.is_tested and command.died_at < last + _LAUNCHERS_EXIT
 
 
 def _by_seat(job: State, world: State, launched: Outcome, ends: tuple[RankEnd, ...]) -> Outcome:
@@ -74,6 +86,8 @@ def _by_seat(job: State, world: State, launched: Outcome, ends: tuple[RankEnd, .
 def _one(outer: RankEnd, inner: RankEnd | None) -> RankEnd:
     if inner is None:
         return outer
+    if outer.end == "finished" and inner.blame == Blame.OWN:
+        return inner._replace(is_hidden=True)
     if outer.blame != Blame.OWN:
         return inner
     if inner.blame == Blame.NONE and inner.end not in ("stopped", "killed"):

@@ -27,13 +27,13 @@ def install(module: Any) -> None:
         rank, given = current.rank, inspect.signature(save).bind(*args, **kwargs).arguments
         if rank is None:
             return save(*args, **kwargs)
-        mixed_steps.check(rank, _checked(given["state_dict"]), not given.get("no_dist"))
+        mixed_steps.check(rank, _checked(given["state_dict"]), _group(given))
         with ExitStack() as guards:
             if rank.is_in_a_stop():
-                from ..saves import old_shards
+                from ..saves import new_shards
 
                 guards.enter_context(
-                    old_shards.kept(given["storage_writer"], rank.spec.scratch_folder)
+                    new_shards.beside(given["storage_writer"], rank.spec.scratch_folder)
                 )
             if thread.get_ident() == rank.main_thread:
                 guards.callback(setattr, in_progress, "have_all_entered", bool)
@@ -91,8 +91,14 @@ def install_for_process(module: Any) -> None:
 
 
 def _check_level(given: dict[str, Any]) -> None:
-    if (rank := current.rank) and not given.get("no_dist"):
-        mixed_steps.check(rank, None, is_collective=True)
+    if rank := current.rank:
+        mixed_steps.check(rank, None, _group(given))
+
+
+def _group(given: dict[str, Any]) -> Any:
+    if given.get("no_dist"):
+        return None
+    return given.get("process_group") or communicators.default_group()
 
 
 def _checked(state: Any) -> Any:
@@ -104,9 +110,8 @@ def _checked(state: Any) -> Any:
 def _all_have_entered(given: dict[str, Any]) -> Callable[[], bool]:
     """Known at the second collective. Until then a peer may have been interrupted before this save,
     and if we went on, the save in its `finally` would be taken for its part of ours."""
-    if given.get("no_dist"):
+    if (group := _group(given)) is None:
         return lambda: True
-    group = given.get("process_group") or communicators.default_group()
     backends = communicators.backends([group])
     before = sum(map(communicators.count, backends))
     return lambda: sum(map(communicators.count, backends)) >= before + 2

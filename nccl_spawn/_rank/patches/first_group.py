@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from ..._protocol.door import Address
-from ..._protocol.messages import Knock
+from ..._protocol.messages import CURRENT_TEST, Knock
 from ..reroute import reroute, unwrapped
 
 Variables = Mapping[str, str | None]
@@ -26,7 +26,9 @@ def _init(at_first: Variables, original: Callable[..., Any], /, *args: Any, **kw
         knock = (address := Address.inherited()) and _knock(address.child, given, at_first)
     if knock and address and not original.__globals__["is_initialized"]():
         # By name: that module installs this one in the processes that a rank forks.
-        import_module("nccl_spawn._rank.attached").ask(address, knock)
+        import_module("nccl_spawn._rank.attached").ask(
+            address, knock._replace(test=os.environ.get(CURRENT_TEST, ""))
+        )
     return original(*args, **kwargs)
 
 

@@ -51,7 +51,7 @@ def drop_backups() -> None:
 def _back_up(file: Any) -> str | None:
     from ..saves import beside
 
-    # One rank's old shard among the others' new ones would load. See saves/old_shards.py.
+    # One rank's old shard among the others' new ones would load. See saves/new_shards.py.
     callers = map(module_of, outwards(sys._getframe()))
     is_a_shard = any(each.startswith("torch.distributed.checkpoint.") for each in callers)
     if not (rank := current.rank) or is_a_shard or not isinstance(file, str | os.PathLike):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..saves import update_counts
+from ..saves import positions
 
 
 def install(module: Any) -> None:
@@ -14,6 +14,6 @@ def install(module: Any) -> None:
     def after_step(optimizer: Any, args: object, kwargs: object) -> None:
         # Dynamo would compile the step again for each count.
         if not (before_2_3 or torch.compiler.is_compiling)():
-            update_counts.add(optimizer)
+            positions.count_update(optimizer)
 
     module.register_optimizer_step_post_hook(after_step)

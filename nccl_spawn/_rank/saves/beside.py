@@ -71,7 +71,7 @@ def back_up(target: str, hidden: str) -> None:
     """Keep a file in the hidden folder beside it, and leave an empty one in its place."""
     os.close(os.open(new := os.path.join(hidden, "empty"), os.O_CREAT))
     _copy_attributes(target, new)
-    scratch.keep_backup(hidden, os.path.basename(target), new)
+    scratch.keep_backup(hidden, target, new)
 
 
 def _copy_attributes(old: str, new: str) -> None:

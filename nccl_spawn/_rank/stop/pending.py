@@ -7,11 +7,11 @@ from functools import partial
 from types import FrameType
 
 from ..._protocol.frames import module_of, outwards
-from ..._protocol.messages import Failure, Raised, Taken, Unwinding, Updates
+from ..._protocol.messages import Failure, Position, Raised, Taken, Unwinding
 from ..._system.pristine import time
 from .. import failures
 from ..groups import communicators
-from ..saves import in_progress, update_counts
+from ..saves import in_progress, positions
 from ..saves.wrong_values import SpoiledRead
 from . import handling, postponing
 
@@ -50,6 +50,7 @@ class PendingException:
         self.shielded = True
         self.signum: int | None = None  # the stop signal that our handler took
         self.handled_by_user: int | None = None  # the last that a handler of the user's took
+        self.position: Position | None = None
         self.joins_threads = False  # the main thread does, at exit
         self.wants_abort = False  # the script or torch does, with no stop, so it may recover
         self.is_late = False  # nothing may delay the exception any longer
@@ -83,6 +84,13 @@ class PendingException:
     def has_interrupted(self) -> bool:
         """Whether a signal, and not the script, has chosen where its work was left."""
         return self._has_raised or self._handlers_left > 0
+
+    def tell_position(self) -> Position:
+        was_shielded, self.shielded = self.shielded, True  # a nudge may land in here
+        self.position = positions.read(is_final=True)
+        self._send(self.position)
+        self.shielded = was_shielded
+        return self.position
 
     def is_ours(self, error: BaseException | None) -> bool:
         return _OURS in _marks(error)
@@ -125,7 +133,7 @@ class PendingException:
         self._postponed.until_end_of(call)
 
     def _count_while_in(self, handler: Callable[[], object]) -> None:
-        self._send(Updates(update_counts.read()))
+        self.tell_position()
         self._handlers_left += 1
         handler()
         self._handlers_left -= 1
@@ -212,7 +220,7 @@ class PendingException:
         self._interrupt = self._exit = False
         if not self._is_cleaning_up():
             self.on_recovery()
-        self._send(Updates(update_counts.read()))
+        self.tell_position()
         self._send(Raised(time.monotonic()))
         self._has_raised = True
         postponing.abandon_save()

@@ -15,7 +15,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 from weakref import ref
 
-from ..._protocol.groups import GroupKey
+from ..._protocol.groups import UNCOUNTED, GroupKey
 from ..._protocol.sightings import RECV, SEND, UNKNOWN_SIZE
 from ..._system.pristine import thread, time
 from ..groups import communicators, gpu_work
@@ -39,6 +39,7 @@ class Book:
         self.transfers = 0  # as NCCL's status numbers them: a whole batch is one
         self.tried: Entry | None = None  # Gloo refuses a message to a rank that has left
         self.batch: list[Entry] | None = None
+        self.threads: set[int] = set()  # those that have made an operation
         self.is_uncounted = False  # a CUDA graph replays its messages, or we have missed one
         self.is_in_graphs = False  # then NCCL's status has other numbers than we do
         self.counts_messages = key is not None and communicators.counts_messages(key)
@@ -66,7 +67,6 @@ Method = Callable[..., Any]
 Line = tuple[tuple[Entry, ...], "ref[Any] | None", int]
 
 lines: deque[Line] = deque(maxlen=_KEPT)
-threads: set[int] = set()  # those that have made an operation
 replays = 0  # of CUDA graphs
 _books: dict[int, tuple[Book, Book, "ref[Any]"]] = {}  # by the group's id: for CPU and GPU tensors
 _stream: Callable[[], int] | None = None  # from the first use of NCCL
@@ -97,6 +97,11 @@ def books() -> list[Book]:
     return [book for book in dict.fromkeys(found) if book.key]
 
 
+def collectives(book: Book) -> int:
+    is_known = book.has_count and not book.is_uncounted and book.key not in communicators.miscounted
+    return book.count() - book.surplus if is_known else UNCOUNTED
+
+
 def uncounted() -> int:
     """The operations that are in no group's count."""
     return replays + sum(book.transfers for _, book, _ in list(_books.values()) if book.is_nccl)
@@ -109,7 +114,7 @@ def noting(name: str, sized: int | None, original: Method) -> Method:
     """
     at, is_message, is_rooted = sized or 0, name in (SEND, RECV), name in _ROOTED
     find, note, get_frame = _books.get, lines.append, sys._getframe
-    note_thread, get_thread = threads.add, thread.get_ident
+    get_thread = thread.get_ident
 
     def operation(group: Any, /, *args: Any, **kwargs: Any) -> Any:
         entry: Entry | None
@@ -151,7 +156,7 @@ def noting(name: str, sized: int | None, original: Method) -> Method:
                 offset,
             )
             book.tried = entry
-            note_thread(get_thread())
+            book.threads.add(get_thread())
         except Exception:  # odd arguments are for torch to refuse
             entry = None
             if is_message:

@@ -12,7 +12,7 @@ from ..._system.pristine import time
 from ..current import CurrentRank
 from ..groups import communicators, gpu_work, sockets
 from ..groups.communicators import Status
-from ..saves import in_progress, threads, update_counts
+from ..saves import in_progress, positions, threads
 from . import blocking, calls, ledger, other_threads, queued
 from .blocking import Block
 
@@ -46,7 +46,7 @@ class Reporter:
         with suppress(Exception):  # whatever the script has done to torch, we go on
             report = self._with_waits(report, top, now)
         if (report.in_a_wait or (busy and since)) and not (call and call.optimizer is not None):
-            return report._replace(updates=update_counts.read())
+            return report._replace(position=positions.read(is_final=False))
         return report
 
     def _is_busy(self) -> bool:
@@ -85,7 +85,8 @@ class Reporter:
         if not sighting.behind or not other_threads.may_act(rank.main_thread, blocked):
             return report
         others = other_threads.tops(rank.main_thread).keys() - blocked
-        return report._replace(threads="in groups" if ledger.threads & others else "busy")
+        in_groups = any(book.threads & others for book in ledger.books())
+        return report._replace(threads="in groups" if in_groups else "busy")
 
     def _readers(self, now: float, is_busy: bool) -> dict[int, float]:
         """The other threads that stand at a read of the GPU, with since when."""

@@ -82,7 +82,7 @@ def have_no_work(backends: list[Any]) -> bool:
     status = communicators.nccl_status()
     return all(
         not (book.transfers or book.is_in_graphs)
-        and 0 <= _collectives(book) <= status.get(book.key, Status(0, 0)).ended
+        and 0 <= ledger.collectives(book) <= status.get(book.key, Status(0, 0)).ended
         for book in ledger.books()
         if book.key in wanted
     )
@@ -95,7 +95,7 @@ class _Queue:
         self._status = {
             k: status.get(k) for book, k in self._books.items() if not book.is_in_graphs
         }
-        self.counts = {key: _collectives(book) for book, key in self._books.items()}
+        self.counts = {key: ledger.collectives(book) for book, key in self._books.items()}
         self._named = {book: book.named for book in self._books}
         self.messages = {
             (key, name, None if peer is None else book.seats[peer]): count
@@ -235,11 +235,6 @@ class _Queue:
             self.counts[each.group] = max(each.number, self.counts[each.group])
             self._named[call.book] = self.counts[each.group]
         return index
-
-
-def _collectives(book: Book) -> int:
-    is_known = book.has_count and not book.is_uncounted and book.key not in communicators.miscounted
-    return book.count() - book.surplus if is_known else UNCOUNTED
 
 
 def _place(call: Call) -> str:

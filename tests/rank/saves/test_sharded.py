@@ -33,6 +33,31 @@ def test_ranks_that_are_one_update_apart_write_nothing(stopped, how):
     assert REFUSAL in job.err
 
 
+@pytest.mark.parametrize("how", ["DTensor", "by hand", "DTensor, dcp"])
+def test_nor_does_one_whose_gathers_were_paired_with_those_of_a_peers_step(stopped, how):
+    job = stopped("gathers_beside_a_step", how)
+    assert not (job.folder / "checkpoint").exists(), job
+    assert "not saved: the stop has found the ranks at different collectives" in job.err
+
+
+@pytest.mark.parametrize("how", ["DTensor, level", "by hand, level"])
+def test_ranks_that_were_at_one_collective_gather_and_save(stopped, how):
+    job = stopped("gathers_beside_a_step", how)
+    assert [each["values"] for each in job.events("saved")] == [[[1] * 4, [2] * 4]] * 2, job
+
+
+def test_so_do_those_whose_async_save_was_under_way(stopped):
+    job = stopped("saves_after_an_async_save", "async")
+    assert checkpoints.saved_by(job) == {"w0": [1], "w1": [1]}
+
+
+def test_the_old_folder_is_whole_while_the_new_shards_are_written(launch):
+    """A scheduler may kill every process, so that nobody is left to put anything back."""
+    job = launch("cli", "sharded.saves_over_the_old_folder", env={"JOB_HOW": "is killed"})
+    sigterm(job.wait_for("ready"))
+    assert checkpoints.saved_by(job.wait_for("written")) == {"w0": [0], "w1": [0]}
+
+
 def test_so_it_is_across_nodes(node):
     env = {"JOB_HOW": "dcp"}
     jobs = [node(number, "static", "sharded.meets_the_signal", env=env) for number in (0, 1)]

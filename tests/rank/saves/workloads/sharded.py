@@ -3,12 +3,13 @@
 import os
 import signal
 import sys
+import threading
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import ddp
 from events import emit, idle
@@ -54,11 +55,66 @@ def meets_the_signal(rank):
         "handler" in HOW or write(rank, weight)
 
 
+def gathers_beside_a_step(rank):
+    """Rank 1 is in the step's all_gather, which rank 0 never makes."""
+
+    def count():
+        return sum(each._get_sequence_number_for_group() for each in dist.distributed_c10d._world.pg_map)
+
+    def ready_after(collectives):
+        ddp.events.wait(lambda: count() >= collectives)
+        emit("ready")
+
+    def whole(shard):
+        if "DTensor" in HOW:
+            return shard.full_tensor()
+        dist.all_gather(parts := [torch.empty(2), torch.empty(2)], shard)
+        return torch.cat(parts)
+
+    ddp.init()
+    shards = [torch.full((2,), float(value)) for value in (1, 2, 3)]
+    if "DTensor" in HOW:
+        mesh = init_device_mesh("cpu", (2,))
+        shards = [DTensor.from_local(each, mesh, [Shard(0)]) for each in shards]
+    ddp.kept.append(torch.optim.SGD(list(map(torch.nn.Parameter, shards))))
+    whole(shards[0])  # the first is slow
+    try:
+        if rank == 1 and "level" not in HOW:
+            threading.Thread(target=ready_after, args=[count() + 1]).start()
+            whole(shards[2])
+        emit("ready")
+        idle()
+    finally:
+        if "dcp" in HOW:
+            dcp.save({"w": shards[0]}, checkpoint_id="checkpoint")
+        gathered = [whole(each).tolist() for each in shards[:2]]
+        rank or torch.save(torch.tensor(gathered), "checkpoint")
+        emit("saved", values=gathered)
+
+
+def saves_after_an_async_save(rank):
+    """The signal finds rank 0's thread one collective ahead of rank 1's."""
+    ddp.init()
+    group = dist.new_group()
+    state = {f"w{rank}": torch.ones(1)}
+    saving = dcp.async_save(state, storage_writer=Writer("earlier"), process_group=group)
+    try:
+        ddp.events.wait_for("written", 2)
+        emit("ready")
+        idle()
+    finally:
+        emit("finally")
+        saving.result()
+        dcp.save(state, checkpoint_id="checkpoint", process_group=group)
+
+
 class Writer(dcp.FileSystemWriter):
     def write_data(self, plan, planner):
         written = super().write_data(plan, planner)
         emit("written")
-        if dist.get_rank() == 1 and HOW != "ends":
+        if dist.get_rank() == 1 and HOW == "async":
+            ddp.events.wait_for("finally", 2)
+        elif dist.get_rank() == 1 and HOW != "ends":
             idle() if HOW == "is killed" else os._exit(3)
         return written
 
