@@ -56,6 +56,8 @@ class ScriptEnd:
                 on_exit_now(status & 0xFF)
             exit_now(status)
 
+        tell_and_exit.__module__ = "os"  # where pickle will find it
+
         def print_without_us(kind: type[BaseException], error: BaseException, first: Any) -> None:
             for each in failures.chain(error):
                 _drop_our_frames(each)

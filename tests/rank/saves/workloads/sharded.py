@@ -59,7 +59,8 @@ def gathers_beside_a_step(rank):
     """Rank 1 is in the step's all_gather, which rank 0 never makes."""
 
     def count():
-        return sum(each._get_sequence_number_for_group() for each in dist.distributed_c10d._world.pg_map)
+        groups = dist.distributed_c10d._world.pg_map
+        return sum(each._get_sequence_number_for_group() for each in groups)
 
     def ready_after(collectives):
         ddp.events.wait(lambda: count() >= collectives)
