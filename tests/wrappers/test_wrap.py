@@ -195,7 +195,8 @@ def test_a_failure_that_a_test_has_expected_is_not_named_as_the_cause(wrap, writ
         "by_side and 11 or fails",
     ]
     job = wrap(argv, PYTEST_XDIST_WORKER=None)
-    assert (job.end(), job.err) == (1, "nccl_spawn: the command ended with exit code 1\n"), job
+    assert (job.end(), job.report["cause"]["kind"]) == (1, "command"), job
+    assert job.err.endswith("nccl_spawn: the command ended with exit code 1\n")
 
 
 @pytest.mark.sim
