@@ -57,7 +57,7 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
     notes = death.notes if rank.killed_at is None else ()
     if end == "stopped" and rank.told_late and rank.unwinding and not rank.unwinding.communication:
         notes = (f"was interrupted while it handled {rank.unwinding.summary}",)
-    if end == "stopped" and code == -SIGKILL and state.rules.is_world:
+    if end == "stopped" and code == -SIGKILL and state.rules.is_world and not rank.killed_at:
         notes = ("was killed in the stop, most likely by its launcher",)
     if rank.ended and (place := rank.ended.resumed_at) is not None:
         notes = (f"caught the stop's SystemExit and went back to its work at {place}; ended",)
@@ -121,7 +121,8 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
         return ("exited", Blame.OWN, None) if lost else ("finished", Blame.NONE, None)
     if killed:
         # With no stop, we kill only ranks that are all in teardown.
-        hung = not rank.ended and (stop is None or (rank.killed_at or 0) < stop.at)
+        is_early = stop is None or (rank.killed_at or 0) < stop.at
+        hung = is_early and not rank.ended and rank.signalled_at is None
         return ("hung", Blame.OWN, None) if hung else ("killed", Blame.NONE, None)
     has_had_it = rank.signalled_at is not None or rank.heard
     is_by_its_launcher = state.rules.is_world and code == -SIGKILL and has_had_it

@@ -76,7 +76,9 @@ class Watch(NamedTuple):
 class Why(NamedTuple):
     """The reason for an abort or a cut."""
 
-    reason: Literal["stranded", "deadlocked", "grace", "asked", "failed", "lost", "orphaned"]
+    reason: Literal[
+        "stranded", "deadlocked", "grace", "signal", "asked", "failed", "lost", "orphaned"
+    ]
     rank: int | None = None  # the one that had to be freed
 
 

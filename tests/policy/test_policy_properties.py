@@ -10,7 +10,7 @@ from nccl_spawn._policy import events as e
 from nccl_spawn._policy.ending import OTHERS_WAIT
 from nccl_spawn._policy.outcome import Cause, Outcome
 from nccl_spawn._policy.state import Death, NodeView, Peer
-from nccl_spawn._policy.stop.kills import UNTAKEN
+from nccl_spawn._policy.stop.deadlines import UNTAKEN
 from nccl_spawn._policy.stop.remaining import REAP_WAIT
 from nccl_spawn._policy.waits.pictures import NODES_WAIT
 from nccl_spawn._protocol import messages as m

@@ -104,7 +104,8 @@ def start(scenario, folder, env):
         entry, options = "start", {"start_method": entry}
     argv = command(entry, scenario.workload, scenario.nprocs, flags, options)
     backend = {} if scenario.backend == "plain" else {"JOB_BACKEND": scenario.backend}
-    env = {"NCCL_SPAWN_SHUTDOWN_TIMEOUT": "5", "TMPDIR": str(folder), **backend, **env}
+    grace = 15 if entry in WRAPPED else 5  # a rank there may wait 4 s for a proof
+    env = {"NCCL_SPAWN_SHUTDOWN_TIMEOUT": grace, "TMPDIR": str(folder), **backend, **env}
     env["NCCL_SPAWN_REPORT"] = "report.json"
     return Job(folder, [*BYSTANDER, *argv], env=env)
 

@@ -29,7 +29,7 @@ def test_seeds_that_once_failed(seed):
 @pytest.mark.sim
 @pytest.mark.long
 def test_a_short_soak_on_simulated_nccl(sim):
-    assert problems(range(0, 200, 50), sim) == []
+    assert problems([0, 50, 100, 150, 250213], sim) == []
 
 
 @pytest.mark.long

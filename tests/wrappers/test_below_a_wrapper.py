@@ -229,3 +229,13 @@ def test_it_holds_across_nodes(spawn, write, tmp_path, node, workload):
     assert [job.end(STOPPING) for job in jobs] == [143, 143]
     assert jobs[0].ranks("finally") == [0, 1], jobs[0]
     assert len({each["step"] for each in jobs[0].events("saved")}) == (workload != "ddp.deadlocks")
+
+
+@pytest.mark.sim
+def test_a_stuck_rank_that_alone_gets_a_fatal_signal_does_not_take_the_grace(below, sim):
+    job = below("ddp.stuck", flags=["--shutdown-timeout=200"], JOB_BACKEND="nccl", **sim)
+    job.wait_for("ready")
+    show = [*JOBS, "show", str(job.pid)]
+    job.until(lambda: "has queued" in subprocess.check_output(show, text=True), "its wait")
+    job.signal(SIGTERM, job.rank_pid(1))
+    assert (job.end(STOPPING), job.ranks("finally")) == (143, [0, 1]), job

@@ -6,6 +6,7 @@ from ..state import RankState, State
 from . import stops
 
 _BEFORE_LATE = 0.9
+UNTAKEN = 4.0  # seconds that a rank gets to take a signal that would have ended it at once
 
 
 def watch_closing(state: State, now: float) -> Result:
@@ -32,8 +33,11 @@ def late_point(state: State, otherwise: float = float("inf")) -> float:
 
 
 def late_for(state: State, rank: RankState) -> float:
-    since = _began_for(state, rank)
-    return float("inf") if since is None else since + _BEFORE_LATE * grace(state)
+    """In a world's own stop its peers may have had no signal, and so never give a proof."""
+    if (since := _began_for(state, rank)) is None:
+        return float("inf")
+    is_held = state.stop and not state.stop.binds and stops.is_unaware(state, rank)
+    return since + min(_BEFORE_LATE * grace(state), UNTAKEN if is_held else float("inf"))
 
 
 def _began_for(state: State, rank: RankState) -> float | None:

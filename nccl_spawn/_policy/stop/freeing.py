@@ -53,19 +53,20 @@ def on_proof(state: State, now: float) -> Result:
 
 
 def when_late(state: State, now: float) -> Result:
-    if now < deadlines.late_point(state):
-        return state, ()
     actions: list[Action] = []
-    for index, rank in enumerate(state.ranks):
+    for index, rank in enumerate(() if deadlines.began(state) is None else state.ranks):
         if now < deadlines.late_for(state, rank):
             continue
         # After a peer's failure, an error that is still in flight is most likely the cause.
         may_be_cause = rank.unwinding and state.stop and state.stop.reason == "failure"
-        if state.stop and rank.answers and not (rank.told_late or rank.ended or may_be_cause):
+        is_late = state.stop and now >= deadlines.late_point(state)
+        if is_late and rank.answers and not (rank.told_late or rank.ended or may_be_cause):
             state = state.with_rank(index, rank._replace(told_late=True))
             actions.append(Tell(index, Late()))
         if _waits(state, rank, now):
-            sighting, why = rank.progress.sighting, Why("grace", state.number(index))
+            is_early = now < deadlines.late_point(state)
+            why = Why("signal" if is_early else "grace", state.number(index))
+            sighting = rank.progress.sighting
             groups = sighting.awaited_groups if sighting else frozenset()
             state, cuts = _free(state, index, groups, why, now)
             actions += cuts
@@ -93,7 +94,7 @@ def _free(state: State, index: int, keys: Iterable[GroupKey], why: Why, now: flo
     """With no keys, we cannot tell what it waits in."""
     rank, groups = state.ranks[index], frozenset(keys)
     busy, gloo = rank.progress.busy, of_backend("gloo", groups) - rank.cut
-    is_on_gpu = of_backend("nccl", groups) or (busy and why.reason == "grace")
+    is_on_gpu = of_backend("nccl", groups) or (busy and why.reason in ("grace", "signal"))
     # A rank that we do not know could be fed a wrong value, and would not hear of it.
     if (
         is_on_gpu

@@ -7,8 +7,6 @@ from ..actions import Action, Kill, KillTheRest, Result, Tell
 from ..state import RankState, State
 from . import deadlines, stops
 
-UNTAKEN = 4.0
-
 
 def mark_overdue(state: State, now: float) -> Result:
     """Its stack is shown first: see pictures.py."""
@@ -31,7 +29,7 @@ def _would_be_dead(state: State, rank: RankState, now: float) -> bool:
     can_be_freed = (
         state.is_whole if progress.busy else (progress.in_a_wait and rank.freed_at is None)
     )
-    is_late = now >= max(rank.signalled_at, rank.freed_at or 0) + UNTAKEN
+    is_late = now >= max(rank.signalled_at, rank.freed_at or 0) + deadlines.UNTAKEN
     is_saving = progress.saving or rank.seen_saving
     return is_late and stops.is_unaware(state, rank) and not (can_be_freed or is_saving)
 

@@ -15,6 +15,7 @@ _REASONS = {
     "stranded": "{who} waits for a peer that will never come",
     "deadlocked": "{who} waits for peers that cannot move either",
     "grace": "the grace is nearly over",
+    "signal": "{who} cannot take a signal that would have ended it",
     "asked": "{who} is ending its groups with a collective unfinished",
     "failed": "torch is about to, after an error or a timeout in NCCL",
     "lost": "another node is lost",
