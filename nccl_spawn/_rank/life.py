@@ -138,11 +138,14 @@ def end_attached(rank: CurrentRank, error: BaseException | None) -> None:
     loop_watch.uninstall()
     code = _report(rank, error or SystemExit(), None)
     is_pythons = code >= 0 or isinstance(error, KeyboardInterrupt)
+    # Its launcher must not take work that should_stop() has cut short for finished.
+    signum = rank.pending.signum if rank.cooperates and code == 0 else None
     at_once = error is not None
     del error  # so that the frames are released and their files closed
     _finish_users_work(rank, code)
     at_once &= not _close(rank, code)
-    exit_path.set_status(rank, code if at_once or not is_pythons else 0, at_once)
+    status = -signum if signum else code if at_once or not is_pythons else 0
+    exit_path.set_status(rank, status, at_once)
 
 
 def _before_system_exit() -> None:

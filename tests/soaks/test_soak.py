@@ -55,7 +55,7 @@ def lost_or_wrong(seeds, sim=None):
 
 @pytest.mark.long
 def test_a_short_soak_of_saves():
-    assert lost_or_wrong(seed for seed in range(10) if seed != 5) == []
+    assert lost_or_wrong([*range(5), *range(6, 10), 80161, 80197]) == []
 
 
 @pytest.mark.sim

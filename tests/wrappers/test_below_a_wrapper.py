@@ -151,6 +151,14 @@ def test_it_gets_the_signal_once(below, line, stop):
     assert [each["signals"] for each in job.events("saved")] == [1, 1], job
 
 
+@pytest.mark.parametrize("wrapper", [{}, {"JOB_HIDES": "1"}])
+def test_a_job_that_a_signal_to_one_rank_has_cut_short_is_no_success(below, wrapper):
+    job = below("wrapped.cooperates", **wrapper).wait_for("ready")
+    job.signal(SIGTERM, job.rank_pid(1))
+    assert (job.end(STOPPING), job.ranks("saved")) == (143, [0, 1]), job
+    assert job.err.endswith("stopped by SIGTERM, sent to rank 1\n")
+
+
 def test_handlers_that_it_had_set_before_are_kept(below):
     sigterm(job := below("wrapped.has_its_own_event_loop").wait_for("ready"))
     assert (job.end(STOPPING), job.ranks("saved")) == (143, [0, 1]), job

@@ -81,6 +81,6 @@ def pass_up(job: State, world: State, now: float) -> Result:
     is_last = world is job.worlds.get(job.worlds_made)
     if is_last and not (world.key or job.rules.watchdogs or job.failed_at is not None):
         ended = (rank for rank in world.ranks if job.children[rank.child].reaped)
-        if any(not rank.alive and blame.has_failed(world, rank) for rank in ended):
+        if any(r.death and (r.death.code or blame.has_failed(world, r)) for r in ended):
             return stops.begin_if_due(job._replace(failed_at=now), now)
     return job, ()
