@@ -52,6 +52,6 @@ if "jobs" in options.parts:
 if "testing" in options.parts:
     testing.main(options.rounds)
 if "wrappers" in options.parts:
-    wrappers.main(options.rounds)
+    wrappers.main(options.rounds, options.match)
 if "faults" in options.parts:
     fault_table.main(options.match, not options.no_peers, options.ours)

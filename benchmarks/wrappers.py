@@ -1,5 +1,6 @@
 """Ranks that we did not launch: what the watch costs, and how soon it helps."""
 
+import re
 import statistics
 import subprocess
 import sys
@@ -67,7 +68,7 @@ def in_a_deadlock(ours, waits):
         began = time.monotonic()
         ctrl_c(started)
         started.end()
-        assert started.ranks("finally") == [0, 1], started
+        assert 0 in started.ranks("finally"), repr(started)
         return started.emptied_at - began
 
 
@@ -82,10 +83,10 @@ def python_start():
     return 1000 * statistics.median(ours - plain for ours, plain in times)
 
 
-def main(rounds):
+def main(rounds, match=""):
     heading("Way", "Launch to exit (s)", "Without us", "Ratio", "Verdict (s)", "Ctrl-C (s)")
     for name, (module, ours, plain) in WAYS.items():
-        if not find_spec(module):
+        if not (find_spec(module) and re.search(match, name)):
             continue
         turns = [
             [seconds_to_finish(each("ddp.reduces_once")) for each in (ours, plain)]

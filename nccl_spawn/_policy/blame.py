@@ -54,10 +54,11 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         blame = Blame.AFTER_STOP
     # A rank that went on to fail by itself did not do so where it was last seen.
     by_itself = end in ("raised", "exited", "signalled")
-    notes = death.notes if rank.killed_at is None else ()
+    is_by_its_launcher = _is_killed_by_its_launcher(state, rank)
+    notes = death.notes if rank.killed_at is None and not is_by_its_launcher else ()
     if end == "stopped" and rank.told_late and rank.unwinding and not rank.unwinding.communication:
         notes = (f"was interrupted while it handled {rank.unwinding.summary}",)
-    if end == "stopped" and code == -SIGKILL and state.rules.is_world and not rank.killed_at:
+    if end == "stopped" and is_by_its_launcher:
         notes = ("was killed in the stop, most likely by its launcher",)
     if rank.ended and (place := rank.ended.resumed_at) is not None:
         notes = (f"caught the stop's SystemExit and went back to its work at {place}; ended",)
@@ -125,7 +126,7 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
         hung = is_early and not rank.ended and rank.signalled_at is None
         return ("hung", Blame.OWN, None) if hung else ("killed", Blame.NONE, None)
     has_had_it = rank.signalled_at is not None or rank.heard
-    is_by_its_launcher = state.rules.is_world and code == -SIGKILL and has_had_it
+    is_by_its_launcher = _is_killed_by_its_launcher(state, rank)
     if (
         stop
         and rank.ended_in_stop
@@ -133,6 +134,13 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
     ):
         return "stopped", Blame.NONE, None
     return ("signalled" if code < 0 else "exited"), Blame.OWN, None
+
+
+def _is_killed_by_its_launcher(state: State, rank: RankState) -> bool:
+    """Most likely, since it has had a signal to stop."""
+    has_had_one = rank.signalled_at is not None or bool(rank.heard)
+    is_anothers = state.rules.is_world and rank.killed_at is None
+    return is_anothers and has_had_one and rank.ended_in_stop and _code(rank) == -SIGKILL
 
 
 def _without_a_word(rank: RankState) -> tuple[End, Blame, None]:

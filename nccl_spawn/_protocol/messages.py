@@ -114,6 +114,7 @@ class Level(NamedTuple):
 
     are_apart: bool = False  # by one update
     shifted: Groups = frozenset()  # those whose next collectives do not belong together
+    is_known: bool = False  # each rank has given one, or is gone
     is_final: bool = False
 
 

@@ -22,6 +22,10 @@ def sigterm_all(job):
     job.send(SIGTERM, job.processes())
 
 
+def sigterm_ranks_first(job):
+    job.send(SIGTERM, reversed(job.processes()))
+
+
 def release(job):
     job.release()
 

@@ -100,7 +100,7 @@ def test_ranks_that_a_successful_command_has_left_behind_do_not_keep_the_job():
 
 def test_nor_is_it_the_cause_of_the_commands_own_failure_long_after():
     failed = [*within(2, 1, m.Ended(BOOM._replace(at=2))), dies(2, 1), dies(2, 0, 0)]
-    outcome = Story([*two_ranks(), *failed, exits(30, 0, 5)], **WRAP).outcome
+    outcome = Story([*two_ranks(), *failed, exits(35, 0, 5)], **WRAP).outcome
     assert (outcome.cause.kind, outcome.exit_status) == ("command", 5)
 
 

@@ -12,7 +12,7 @@ from signal import SIGTERM, SIGURG
 import pytest
 
 from harness import CLI, JOBS, MAIN, ROOT, STOPPING, command, meeting
-from harness.faults import ctrl_c, sigterm, sigterm_all
+from harness.faults import ctrl_c, sigterm, sigterm_ranks_first
 from harness.marks import long, needs
 
 LINUX = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
@@ -143,7 +143,8 @@ def test_should_stop_turns_true_at_one_step_and_loaders_are_spared(below):
 
 
 @pytest.mark.parametrize(
-    ("line", "stop"), [(None, sigterm), (None, sigterm_all), long("timeout 200 {}; true", sigterm)]
+    ("line", "stop"),
+    [(None, sigterm), (None, sigterm_ranks_first), long("timeout 200 {}; true", sigterm)],
 )
 def test_it_gets_the_signal_once(below, line, stop):
     stop(job := below("wrapped.counts_signals", line).wait_for("ready"))
@@ -164,14 +165,28 @@ def test_handlers_that_it_had_set_before_are_kept(below):
     assert (job.end(STOPPING), job.ranks("saved")) == (143, [0, 1]), job
 
 
-def test_a_timeout_a_signal_and_nccl_jobs_show_its_stack(below):
-    job = below("ddp.waits", flags=["--timeout=15"]).wait_for("ready")
-    shown = json.loads(subprocess.check_output([*JOBS, "show", str(job.pid), "--json"]))
-    assert [each["pid"] for each in shown["ranks"]] == [job.rank_pid(0), job.rank_pid(1)]
+def shows_the_ranks(text):
+    return "in waits\n      gate()" in text and "no Python stack" not in text
+
+
+def test_a_signal_and_nccl_jobs_show_its_stack(below):
+    job = below("ddp.waits").wait_for("ready")
+
+    def look():
+        shown = json.loads(subprocess.check_output([*JOBS, "show", str(job.pid), "--json"]))
+        return shows_the_ranks(shown["picture"]) and shown
+
+    pids = [each["pid"] for each in job.until(look, "a picture")["ranks"]]
+    assert pids == [job.rank_pid(0), job.rank_pid(1)]
     job.signal(SIGURG)
+    job.wait_for_output("in waits\n")
+
+
+@pytest.mark.waits
+def test_so_does_a_timeout(below):
+    job = below("ddp.waits", flags=["--timeout=20"])
     assert job.end() == 124
-    for text in (shown["picture"], *job.err.split("the timeout of 15 s has passed")):
-        assert "in waits\n      gate()" in text and "no Python stack" not in text, job
+    assert shows_the_ranks(job.err) and job.err.count("has passed") == 1, job
 
 
 def test_a_private_group_makes_no_rank_and_its_failure_is_its_parents(below):

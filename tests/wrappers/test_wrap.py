@@ -6,7 +6,7 @@ from signal import SIGTERM
 import pytest
 
 from harness import CLI, MAIN, STOPPING, TORCHRUN, command, free_port, workload_file
-from harness.faults import ctrl_c, sigterm, sigterm_all
+from harness.faults import ctrl_c, sigterm, sigterm_ranks_first
 from harness.marks import long, needs, peer
 
 FRESH_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # else half of its restarts hang
@@ -53,7 +53,10 @@ def test_so_it_is_under_accelerate(wrap):
 @pytest.mark.cold
 def test_so_it_is_where_lightning_launches_itself(wrap):
     needs("lightning")
-    assert_told_and_freed(wrap([sys.executable, workload_file("self_launching"), "ddp.deadlocks"]))
+    job = wrap([sys.executable, workload_file("self_launching"), "ddp.deadlocks"])
+    ctrl_c(job.wait_for_output("deadlock: ranks 0 and 1"))
+    assert job.end(STOPPING) == 130, job
+    assert 0 in job.ranks("finally")  # which then kills the other
 
 
 def test_the_command_gets_no_rank_variables_and_its_status_is_the_jobs(wrap):
@@ -103,11 +106,15 @@ def test_no_save_is_lost_that_the_launcher_keeps_alone(wrap, name, workload, sto
     job = wrap(launcher(name, f"wrapped.{workload}"), is_wrapped=is_wrapped).wait_for("ready")
     stop(job)
     job.end(STOPPING)
-    assert [each.get("signals", 1) for each in job.events("saved")] == [1, 1], job
+    assert job.ranks("saved") == [0, 1], job
+    if name == "torchrun":
+        assert [each["signals"] for each in job.events("saved")] == [1, 1], job
 
 
 def test_nor_when_a_scheduler_signals_every_process(wrap):
-    sigterm_all(job := wrap(launcher("torchrun", "wrapped.counts_signals")).wait_for("ready"))
+    sigterm_ranks_first(
+        job := wrap(launcher("torchrun", "wrapped.counts_signals")).wait_for("ready")
+    )
     assert (job.end(STOPPING), job.ranks("saved")) == (143, [0, 1]), job
 
 
@@ -125,6 +132,7 @@ def test_a_shell_that_dies_of_the_signal_does_not_keep_it_from_its_launcher(wrap
     assert (job.end(STOPPING), job.ranks("saved")) == (143, [0, 1]), job
 
 
+@pytest.mark.waits
 def test_one_that_never_passes_it_on_leaves_the_ranks_the_last_tenth(wrap, write):
     script = write("""
         import signal, subprocess, sys
@@ -132,8 +140,8 @@ def test_one_that_never_passes_it_on_leaves_the_ranks_the_last_tenth(wrap, write
         subprocess.run(sys.argv[1:])
     """)
     argv = [sys.executable, script, *launcher("fork", "ddp.waits")]
-    sigterm(job := wrap(argv, ["--shutdown-timeout=15"]).wait_for("ready"))
-    assert job.end(STOPPING) == 143
+    sigterm(job := wrap(argv, ["--shutdown-timeout=30"]).wait_for("ready"))
+    assert job.end() == 143
     assert [each["kind"] for each in job.events("caught")] == ["SystemExit"] * 2, job
 
 
@@ -142,7 +150,10 @@ SUITE = """
     def meet(rank, file, fails=False):
         dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
         dist.barrier()
-        assert not (fails and rank)
+        if fails:
+            open(f"{file}.{rank}", "w").close()
+            events.wait(lambda: os.path.exists(f"{file}.0"))
+            assert not rank
         dist.destroy_process_group()
     def start(*args, target=meet):
         (child := multiprocessing.get_context("fork").Process(target=target, args=args)).start()

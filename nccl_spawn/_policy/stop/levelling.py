@@ -16,6 +16,7 @@ def tell(state: State, now: float) -> Result:
     level = Level(
         _are_an_update_apart(known),
         _shifted(known),
+        all(each.gone or each.position for each in everyone),
         all(each.gone or (each.position and each.position.is_final) for each in everyone),
     )
     if level == state.level:

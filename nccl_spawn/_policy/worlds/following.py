@@ -40,17 +40,19 @@ def follow(job: State, world: State, now: float) -> Result:
         world = world._replace(stop=job.stop, causes=causes, interrupt=job.interrupt)
         world, actions = world._replace(impatient=job.impatient), [*begun]
     for node in world.others:
-        if (view := _view_of(job.others[node], world.generation)) != world.others[node]:
+        if (view := _view_of(job, node, world.generation)) != world.others[node]:
             world, begun = other_nodes.on_event(world, NodeSaid(node, view), now)
             actions += begun
     return world._replace(lost=job.lost if world.others else {}), tuple(actions)
 
 
-def _view_of(node: NodeView, generation: int) -> NodeView:
+def _view_of(job: State, number: int, generation: int) -> NodeView:
     """A node with no such world is not waited for, and nothing is known of its ranks."""
+    node = job.others[number]
+    is_current = node.stop or node.end or not job.stop  # else word of its world may be on its way
     has_passed = node.end or any(each > generation for each in node.worlds)
     absent = NodeView(steps=0, marked=_ANY, pictured=_ANY, end=Outcome() if has_passed else None)
-    return node.worlds.get(generation, absent)
+    return node.worlds.get(generation, absent if is_current else absent._replace(steps=None))
 
 
 def stop_if_due(world: State, now: float) -> Result:

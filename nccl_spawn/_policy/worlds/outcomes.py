@@ -4,7 +4,7 @@ from .. import blame
 from ..outcome import Blame, Cause, Outcome, RankEnd
 from ..state import RankState, State
 
-_LAUNCHERS_EXIT = 10.0  # seconds
+_LAUNCHERS_EXIT = 30.0  # seconds
 
 
 def of_job(job: State, launched: Outcome, now: float) -> Outcome:

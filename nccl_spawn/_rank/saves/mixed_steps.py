@@ -20,7 +20,7 @@ from .wrong_values import Refused
 
 _APART = "on either side of an optimizer.step(), so it would mix two steps"
 _SHIFTED = "at different collectives, so those of the save pair up wrongly"
-_PATIENCE = 1.5  # a peer that has said nothing by then asks for itself, before its own part
+_PATIENCE = 5.0  # a peer that has said nothing by then asks for itself, before its own part
 _FSDP1 = {"_is_flat_param", "_fsdp_flattened"}
 
 
@@ -44,7 +44,8 @@ def check(rank: CurrentRank, state: object, group: Any = None) -> None:
         level = rank.level
         if why := _APART * (is_spread and level.are_apart) or _SHIFTED * bool(used & level.shifted):
             raise Refused(f"not saved: the stop has found the ranks {why}. Use should_stop()")
-        is_over = level.is_final or rank.pending.is_late or rank.connection.channel.ended
+        is_sure = level.is_final if used else level.is_known
+        is_over = is_sure or rank.pending.is_late or rank.connection.channel.ended
         if is_over or time.monotonic() > deadline:
             return
         time.sleep(0.005)

@@ -62,6 +62,7 @@ def ends(rank):
     ddp.init()
     atexit.register(emit, "at exit")
     emit("ready")
+    events.wait_for("ready", 2)
     if rank == 0 or HOW == "waits":
         return HOW.startswith(("returns", "_exit(0)", "exit(5)")) or idle()
     if HOW.startswith("exit(5)"):
@@ -78,6 +79,7 @@ def ends(rank):
 
 
 def fails_at_first(rank):
+    events.read("failed") and events.wait_for("began", 4)  # and the first store is gone
     with ddp.group():
         if rank == 1 and not events.read("failed"):
             emit("failed")
