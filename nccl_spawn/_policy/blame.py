@@ -123,7 +123,8 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
     if killed:
         # With no stop, we kill only ranks that are all in teardown.
         is_early = stop is None or (rank.killed_at or 0) < stop.at
-        hung = is_early and not rank.ended and rank.signalled_at is None
+        # A world's own stop may have come before the job's.
+        hung = is_early and not rank.ended and not (state.rules.is_world and rank.heard)
         return ("hung", Blame.OWN, None) if hung else ("killed", Blame.NONE, None)
     has_had_it = rank.signalled_at is not None or rank.heard
     is_by_its_launcher = _is_killed_by_its_launcher(state, rank)

@@ -139,7 +139,8 @@ def send_the_stop(state: State, now: float) -> Result:
 def _signalled_with(state: State, child: int, now: float) -> State:
     for number, world in state.live_worlds.items():
         for index, rank in enumerate(world.ranks):
-            if (rank.child, rank.in_childs_group, rank.signalled_at) == (child, True, None):
+            is_reached = rank.alive and rank.child == child and rank.in_childs_group
+            if is_reached and rank.signalled_at is None:
                 world = world.with_rank(index, rank._replace(signalled_at=now))
         state = state.with_world(number, world)
     return state

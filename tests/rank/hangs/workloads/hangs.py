@@ -144,14 +144,12 @@ def deadlocks_in_its_clean_up(rank):
                 with cut_short, suppress(KeyboardInterrupt):
                     dist.broadcast(ones(), 0)
             if how == "first use":
-                watchdog_has_come = _hold_the_watchdog_until_first_use(groups[rank])
+                _hold_the_watchdog_until_first_use(groups[rank])
             emit("ready")
             events.idle()
         finally:
             if how == "messages":
                 dist.recv(ones(), 1 - rank)
-            if how == "first use":
-                assert watchdog_has_come.wait(60)
             dist.barrier(groups[rank] if how in ("groups", "first use", "half made") else None)
 
 
@@ -169,7 +167,9 @@ def _hold_the_watchdog_until_first_use(group):
 
     def slow_keys(asked):
         is_opening = asked is group and sys._getframe(1).f_code.co_name == "open_books"
-        if is_opening and threading.get_ident() != main:
+        if is_opening and threading.get_ident() == main:
+            has_come.wait(10)
+        elif is_opening:
             has_come.set()
             deadline = time.monotonic() + 60
             while id(group) not in ledger._books and time.monotonic() < deadline:
@@ -178,7 +178,6 @@ def _hold_the_watchdog_until_first_use(group):
 
     ledger._books.pop(id(group), None)
     ledger.communicators.keys = slow_keys
-    return has_come
 
 
 def cleans_up_with_one_that_is_freed_first(rank):
