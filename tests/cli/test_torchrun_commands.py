@@ -116,7 +116,7 @@ TWO_GPUS_ON_ONE_NODE = """
 
 @pytest.mark.cold
 @pytest.mark.parametrize(
-    "flags", [["exclusive"], long(["exclusive", "--preload=json"]), long(["node"])]
+    "flags", [long(["exclusive"]), long(["exclusive", "--preload=json"]), long(["node"])]
 )
 def test_numa_binding_gives_each_rank_the_cpus_near_its_gpu(cli, write, flags):
     if TORCH[:2] != (2, 13) or len(allowed := sorted(os.sched_getaffinity(0))) < 2:

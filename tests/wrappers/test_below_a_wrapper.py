@@ -7,8 +7,9 @@ import shlex
 import shutil
 import subprocess
 import sys
-from signal import SIGTERM, SIGURG
+from signal import SIGKILL, SIGTERM, SIGURG
 
+import psutil
 import pytest
 
 from harness import CLI, JOBS, MAIN, ROOT, STOPPING, command, meeting
@@ -122,12 +123,19 @@ def test_so_is_a_sigkill(below):
     assert f"rank 1 (pid {job.rank_pid(1)}) ended with signal SIGKILL" in job.err
 
 
+@pytest.mark.long
 def test_with_no_handler_it_cleans_up_and_dies_of_the_signal(below):
     job = below("wrapped.ends", "trap : TERM; {}; echo $?", JOB_HOW="waits").wait_for("ready")
     sigterm(job)
     assert (job.end(STOPPING), job.out, job.ranks("at exit")) == (143, "143\n" * 2, [0, 1]), job
     assert job.err.count("Terminated") == 2
     assert [each["end"] for each in job.report["ranks"]] == ["stopped"] * 2
+
+
+def test_a_wrapper_that_dies_above_a_healthy_rank_has_failed(below):
+    job = below("ddp.waits").wait_for("ready")
+    job.signal(SIGKILL, psutil.Process(job.rank_pid(1)).ppid())
+    assert (job.end(STOPPING), job.report["cause"]["rank"]) == (137, 1), job
 
 
 def test_a_wrapper_may_try_again(below):
@@ -189,6 +197,7 @@ def test_so_does_a_timeout(below):
     assert shows_the_ranks(job.err) and job.err.count("has passed") == 1, job
 
 
+@pytest.mark.long
 def test_a_private_group_makes_no_rank_and_its_failure_is_its_parents(below):
     job = below("wrapped.has_a_private_group", nprocs=1)
     assert (job.end(), [each["status"] for each in job.events("child")]) == (0, [7]), job
@@ -203,6 +212,7 @@ def test_a_job_within_the_job_stays_its_own(spawn):
     assert "not watched" not in job.err
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["no package", "another release"])
 def test_ranks_that_cannot_report_run_all_the_same_and_one_line_says_so(below, tmp_path, how):
     shutil.copytree(ROOT / "nccl_spawn", tmp_path / "other/nccl_spawn")
@@ -236,7 +246,9 @@ def test_a_python_outside_a_job_imports_nothing_of_ours():
     assert listed[0] == "[]\n" != listed[1]
 
 
-@pytest.mark.parametrize("workload", ["ddp.deadlocks", "wrapped.cooperates", "wrapped.ends"])
+@pytest.mark.parametrize(
+    "workload", ["ddp.deadlocks", *map(long, ["wrapped.cooperates", "wrapped.ends"])]
+)
 def test_it_holds_across_nodes(spawn, write, tmp_path, node, workload):
     wrapper = ["--no-python", sys.executable, write(WRAPPER, "wrapper.py"), MAIN, workload]
     env = {"JOB_ALL_WARM": "1", "JOB_HOW": "raises"}

@@ -126,12 +126,14 @@ def test_a_stop_of_the_launchers_own_has_its_deadline_and_not_ours(wrap):
     assert (job.end(STOPPING), job.ranks("saved")) == (1, [0, 1]), job
 
 
+@pytest.mark.long
 def test_a_shell_that_dies_of_the_signal_does_not_keep_it_from_its_launcher(wrap):
     job = wrap(["sh", "-c", '"$@"; true', "sh", *launcher("fork", "wrapped.cooperates")])
     sigterm(job.wait_for("ready"))
     assert (job.end(STOPPING), job.ranks("saved")) == (143, [0, 1]), job
 
 
+@pytest.mark.long
 @pytest.mark.waits
 def test_one_that_never_passes_it_on_leaves_the_ranks_the_last_tenth(wrap, write):
     script = write("""
@@ -186,6 +188,7 @@ SUITE = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.waits
 def test_pytest_may_run_many_jobs_in_turn_and_side_by_side(wrap, write):
     argv = [sys.executable, "-m", "pytest", "-x", "--basetemp=temp", write(SUITE, "test_inner.py")]
@@ -194,6 +197,7 @@ def test_pytest_may_run_many_jobs_in_turn_and_side_by_side(wrap, write):
     assert job.err.count("nccl_spawn: deadlock: ") == 1 and "test_inner.py:" in job.err
 
 
+@pytest.mark.long
 def test_a_failure_that_a_test_has_expected_is_not_named_as_the_cause(wrap, write):
     suite = write(f"{SUITE}\n    def test_fails(): assert False", "test_inner.py")
     argv = [

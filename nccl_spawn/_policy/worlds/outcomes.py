@@ -19,10 +19,10 @@ def of_job(job: State, launched: Outcome, now: float) -> Outcome:
     if not world.key:
         return _by_seat(job, world, launched, ends)
     # A script that launches its own ranks.
-    is_explained = launched.failures and any(each.blame != Blame.NONE for each in ends)
-    if job.size == 1 and (
-        (is_explained and _may_explain(world, job.ranks[0])) or not launched.failures
-    ):
+    is_explained = any(end.blame != Blame.NONE for end in ends) and _may_explain(
+        world, job.ranks[0]
+    )
+    if job.size == 1 and (is_explained or not launched.failures):
         return _of_command(job, world, launched, ends)
     return launched
 
@@ -80,7 +80,8 @@ def _by_seat(job: State, world: State, launched: Outcome, ends: tuple[RankEnd, .
     ranks = tuple(_one(outer, inner.get(outer.rank)) for outer in launched.ranks)
     hidden = [outer for outer in launched.failures if outer not in ranks]
     causes = _signals(job, world) if has_failed else ()
-    return launched._replace(causes=causes, ranks=ranks, wrappers=_with_errors(hidden))
+    outcome = launched._replace(causes=causes, ranks=ranks, wrappers=_with_errors(hidden))
+    return outcome if outcome.failures or causes or not launched.failures else launched
 
 
 def _one(outer: RankEnd, inner: RankEnd | None) -> RankEnd:
@@ -90,7 +91,8 @@ def _one(outer: RankEnd, inner: RankEnd | None) -> RankEnd:
         return inner._replace(is_hidden=True)
     if outer.blame != Blame.OWN:
         return inner
-    if inner.blame == Blame.NONE and inner.end not in ("stopped", "killed"):
+    is_first = outer.at < inner.at and inner.blame >= Blame.AFTER_STOP
+    if is_first or (inner.blame == Blame.NONE and inner.end not in ("stopped", "killed")):
         return outer
     if inner.exit_code is None:  # only its wrapper knows
         return outer._replace(at=inner.at, pid=inner.pid)

@@ -70,6 +70,7 @@ def test_ranks_that_are_level_save(stopped):
     assert checkpoints.saved_by(stopped("meets_the_signal", "dcp, level")) == {"w": [3, 3]}
 
 
+@pytest.mark.long
 def test_a_compiled_step_is_not_compiled_again_for_the_count(cli):
     job = cli("""
         import torch
