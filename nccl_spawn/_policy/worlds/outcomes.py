@@ -81,7 +81,8 @@ def _by_seat(job: State, world: State, launched: Outcome, ends: tuple[RankEnd, .
     hidden = [outer for outer in launched.failures if outer not in ranks]
     causes = _signals(job, world) if has_failed else ()
     outcome = launched._replace(causes=causes, ranks=ranks, wrappers=_with_errors(hidden))
-    return outcome if outcome.failures or causes or not launched.failures else launched
+    is_unexplained = any(each.blame == Blame.OWN for each in launched.failures)
+    return launched if is_unexplained and not (outcome.failures or causes) else outcome
 
 
 def _one(outer: RankEnd, inner: RankEnd | None) -> RankEnd:
