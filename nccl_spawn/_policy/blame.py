@@ -127,12 +127,8 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
         hung = is_early and not rank.ended and not (state.rules.is_world and rank.heard)
         return ("hung", Blame.OWN, None) if hung else ("killed", Blame.NONE, None)
     has_had_it = rank.signalled_at is not None or rank.heard
-    is_by_its_launcher = _is_killed_by_its_launcher(state, rank)
-    if (
-        stop
-        and rank.ended_in_stop
-        and ((-code == stop.signum and has_had_it) or is_by_its_launcher)
-    ):
+    has_obeyed = stop and rank.ended_in_stop and -code == stop.signum and has_had_it
+    if has_obeyed or _is_killed_by_its_launcher(state, rank):
         return "stopped", Blame.NONE, None
     return ("signalled" if code < 0 else "exited"), Blame.OWN, None
 

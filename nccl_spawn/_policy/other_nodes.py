@@ -9,7 +9,7 @@ from .state import NodeView, State
 from .stop import peers, stops
 from .waits import early_leavers, hangs
 
-_ANY_ROUND = 2**31
+ANY = 2**31  # as the number of a round or a picture: the node is ready for every one
 
 
 def on_event(state: State, event: NodeSaid | NodeLost | NodeWaits, now: float) -> Result:
@@ -89,7 +89,7 @@ def share(state: State, now: float) -> Result:
 def _marked(state: State) -> int:
     """A node whose ranks are gone is ready for any round, and may be too busy to say so then."""
     if state.phase in ("sweeping", "concluding"):
-        return _ANY_ROUND
+        return ANY
     return state.round.number - (state.round.stage == "marking")
 
 

@@ -40,7 +40,7 @@ class CurrentRank:
         self.main_thread = thread.get_ident()
         self.exits_as_script = origin in ("script", "attached")  # else in multiprocessing's order
 
-        self.is_answered = True  # the watchdog has had the answer for send_and_wait
+        self.has_reply = True  # the watchdog has had the answer for send_and_wait
         self.stopping = False
         self.answered = True  # the main thread has run the handler of the last nudge
         self.nudge: Callable[[], None] = lambda: None  # has that thread deliver what is pending
@@ -68,10 +68,10 @@ class CurrentRank:
         return is_fatal and not self.cooperates and self.pending.handled_by_user is None
 
     def send_and_wait(self, message: object, seconds: float) -> None:
-        self.is_answered = False
+        self.has_reply = False
         deadline, channel = time.monotonic() + seconds, self.connection.channel
         if self.send(message):
-            while not (self.is_answered or channel.ended) and time.monotonic() < deadline:
+            while not (self.has_reply or channel.ended) and time.monotonic() < deadline:
                 time.sleep(0.001)
 
     def is_in_a_stop(self) -> bool:

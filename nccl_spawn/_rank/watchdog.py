@@ -72,7 +72,7 @@ class Watchdog:
         elif isinstance(message, Seated):
             self._move(message.spec)
         elif isinstance(message, Debugging):
-            rank.is_answered = True
+            rank.has_reply = True
         elif isinstance(message, Level):
             rank.level = message
         elif isinstance(message, Release):
@@ -97,7 +97,7 @@ class Watchdog:
             rank.marks.begin_anew()
             rank.spec, rank.stopping, rank.level = spec, False, Level()
             self._monitor, self._reporter = pulse.Monitor(rank), None
-        rank.is_answered = True
+        rank.has_reply = True
 
     def _follow_round(self) -> None:
         """An Announce only wakes us: the mark says which round it is."""

@@ -28,8 +28,7 @@ def on_knock(state: State, knocked: Knocked, now: float) -> Result:
     if before:
         state, rank = _move(state, *before, rank, now)
     world = state.worlds.get(number) or _new_world(state, key, knock.size, now)
-    world = world._replace(ranks=(*world.ranks[:index], rank, *world.ranks[index + 1 :]))
-    world = world._replace(is_tested=knocked.is_tested)
+    world = world.with_rank(index, rank)._replace(is_tested=knocked.is_tested)
     told: list[Action] = [Tell(index, Watch())] * bool(world.stop)
     if len(world.ranks) == world.size:
         told += (Tell(i, Whole()) for i, each in enumerate(world.ranks) if each.alive)

@@ -10,11 +10,10 @@ from signal import SIGTERM
 from .. import blame, ending, other_nodes
 from ..actions import Action, InWorld, Leave, Result
 from ..events import Cleared, NodeSaid
+from ..other_nodes import ANY
 from ..outcome import Outcome
 from ..state import NodeView, State
 from ..stop import stops
-
-_ANY = 2**31
 
 
 def within(state: State, number: int, decide: Callable[[State], Result]) -> Result:
@@ -51,7 +50,7 @@ def _view_of(job: State, number: int, generation: int) -> NodeView:
     node = job.others[number]
     is_current = node.stop or node.end or not job.stop  # else word of its world may be on its way
     has_passed = node.end or any(each > generation for each in node.worlds)
-    absent = NodeView(steps=0, marked=_ANY, pictured=_ANY, end=Outcome() if has_passed else None)
+    absent = NodeView(steps=0, marked=ANY, pictured=ANY, end=Outcome() if has_passed else None)
     return node.worlds.get(generation, absent if is_current else absent._replace(steps=None))
 
 
