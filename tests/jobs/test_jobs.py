@@ -366,8 +366,7 @@ def test_gpus_tells_a_jobs_processes_from_others_and_from_orphans(cli, spawn, tm
     point = f"from nccl_spawn._system import device_files as d; d.FOLDER = {str(tmp_path)!r}; "
     program = [*JOBS[:2], point + JOBS[2]]
     job = cli(f"import plain; held = open('{tmp_path}/nvidia1'); plain.waits(0)").wait_for("ready")
-    holds = f"sleep 100 < {tmp_path}/nvidia0"
-    others = spawn(["sh", "-c", f"({holds} &); {holds.replace('100', '101')}"])
+    others = spawn(["sh", "-c", '(sleep 100 < "$0" &); sleep 101 < "$0"', tmp_path / "nvidia0"])
     until(lambda: {"sleep 100", "sleep 101"} <= set(others.commands()), "the holders")
 
     plain, ours, free = data("gpus", program=program)
