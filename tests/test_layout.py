@@ -70,7 +70,9 @@ def test_the_patches_depend_on_the_rest_of_a_rank_and_not_the_other_way():
 
 
 def test_the_policy_imports_nothing_that_does_input_or_output():
-    harmless = r"(collections|typing|enum|functools|re|signal|nccl_spawn\._(policy|protocol))\b"
+    harmless = (
+        r"(collections|itertools|typing|enum|functools|re|signal|nccl_spawn\._(policy|protocol))\b"
+    )
     harmless += r"|nccl_spawn\._system\.(signals|sweep\.Leftover)"
     for path in (PACKAGE / "_policy").glob("**/*.py"):
         assert [name for name in imports(path) if not re.match(harmless, name)] == [], path

@@ -205,10 +205,19 @@ class Raised(NamedTuple):
 
 
 @record
+class Updates(NamedTuple):
+    """An optimizer's last two: after how many collectives each came, and its number since then."""
+
+    before: tuple[int, int] = (0, 0)
+    last: tuple[int, int] = (0, 0)
+    changes: int = 0  # of its weights since then, as by a compiled step
+
+
+@record
 class Position(NamedTuple):
     """How far a rank had got when the stop interrupted its script."""
 
-    updates: frozenset[int]  # of each optimizer
+    updates: frozenset[Updates]
     counts: Counts  # of collectives
     is_final: bool = True  # else it is blocked, and has yet to be interrupted
 

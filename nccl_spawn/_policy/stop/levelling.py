@@ -1,5 +1,7 @@
 """Tells the ranks whether the stop has found them at the same place in their work."""
 
+from itertools import permutations
+
 from ..._protocol.groups import UNCOUNTED, Groups
 from ..._protocol.messages import Level, Position
 from .. import other_nodes
@@ -26,9 +28,14 @@ def tell(state: State, now: float) -> Result:
 
 
 def _are_an_update_apart(positions: list[Position]) -> bool:
-    """Ranks that are further apart did not come there by the signal."""
-    counts = {each.updates for each in positions}
-    return any({n - 1, n + 1} & other for own in counts for other in counts for n in own - other)
+    """One has made an update since the last that they made together."""
+    kinds = {each.updates for each in positions}
+    return any(
+        ahead.changes > each.changes if ahead.last == each.last else ahead.before == each.last
+        for own, other in permutations(kinds, 2)
+        for ahead in own - other
+        for each in other - own
+    )
 
 
 def _shifted(positions: list[Position]) -> Groups:

@@ -32,9 +32,8 @@ def install(module: Any) -> None:
             if rank.is_in_a_stop():
                 from ..saves import new_shards
 
-                guards.enter_context(
-                    new_shards.beside(given["storage_writer"], rank.spec.scratch_folder)
-                )
+                writer, planner = given["storage_writer"], given.get("planner")
+                guards.enter_context(new_shards.beside(writer, planner, rank.spec.scratch_folder))
             if thread.get_ident() == rank.main_thread:
                 guards.callback(setattr, in_progress, "have_all_entered", bool)
                 in_progress.have_all_entered = _all_have_entered(given)

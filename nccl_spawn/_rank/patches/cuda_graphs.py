@@ -1,10 +1,12 @@
-"""Notes when a CUDA graph is being captured or replayed, and which collectives it holds."""
+"""Notes when a CUDA graph is captured or replayed, and which collectives and updates it holds."""
 
 from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..groups import communicators, gpu_work
+from ..saves import positions
+from ..saves.positions import Tally
 from ..waits import ledger
 from ..waits.ledger import Book
 
@@ -16,12 +18,14 @@ def install(module: Any) -> None:
     begin, end, replay = kind.capture_begin, kind.capture_end, kind.replay
     if hasattr(begin, "__wrapped__"):
         return
-    before: dict[int, tuple[list[int], dict[Book, int]]] = {}
+    before: dict[int, tuple[list[int], dict[Book, int], dict[Tally, int]]] = {}
+    updated: WeakKeyDictionary[Any, list[Tally]] = WeakKeyDictionary()
     held: WeakKeyDictionary[Any, dict[Book, int]] = WeakKeyDictionary()
 
     @wraps(begin)
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        before[id(graph)] = _counts(), {b: b.count() for b in ledger.books() if b.is_nccl}
+        books = {book: book.count() for book in ledger.books() if book.is_nccl}
+        before[id(graph)] = _counts(), books, positions.counts()
         try:
             gpu_work.before_capture(graph)
             return begin(graph, *args, **kwargs)
@@ -34,7 +38,8 @@ def install(module: Any) -> None:
         try:
             return end(graph, *args, **kwargs)
         finally:
-            counts, books = before.pop(id(graph), (None, {}))
+            counts, books, tallies = before.pop(id(graph), (None, {}, {}))
+            updated[graph] = [each for each, count in tallies.items() if each.count > count]
             held[graph] = {b: b.count() - count for b, count in books.items() if b.count() > count}
             for book, collectives in held[graph].items():  # torch counts them now, and not later
                 book.surplus += collectives
@@ -46,6 +51,8 @@ def install(module: Any) -> None:
         ledger.replays += 1
         for book, collectives in held.get(graph, {}).items():
             book.surplus -= collectives
+        for tally in updated.get(graph, ()):
+            tally.add()
         return replay(graph)
 
     kind.capture_begin, kind.capture_end, kind.replay = capture_begin, capture_end, count_and_replay

@@ -27,7 +27,7 @@ from . import (
     writers,
 )
 
-_HIDDEN = ("first_group", "script_end", "store_clients")  # from tracebacks
+_HIDDEN = ("first_group", "script_end", "store_clients", "update_count")  # from tracebacks
 _PATCHES: dict[str, list[Callable[[Any], None]]] = {
     communicators.C10D: [
         destroy.install,

@@ -17,7 +17,7 @@ _MARK = ".metadata"
 
 
 @contextmanager
-def beside(writer: Any, scratch_folder: str) -> Iterator[None]:
+def beside(writer: Any, planner: Any, scratch_folder: str) -> Iterator[None]:
     if not isinstance(getattr(writer, "path", None), Path):
         yield
         return
@@ -25,6 +25,9 @@ def beside(writer: Any, scratch_folder: str) -> Iterator[None]:
     prefix = f"{scratch.litter_prefix(scratch_folder)}{os.urandom(4).hex()}"
 
     def prepare_with_other_names(plans: list[Any]) -> Any:
+        if not all(getattr(each, "usable", True) for each in plans):
+            # The ranks would take their cached plans, and with them an earlier save's names.
+            plans = planner._cached_global_plan[planner._cached_plans_key]
         plans = prepare(plans)
         with suppress(OSError, AttributeError):  # a subclass may name its files in another way
             if getattr(writer, "use_collectives", True) and _is_worth_keeping(folder):

@@ -8,6 +8,7 @@ messages and all of nccl2, and its dump asks CUDA while it holds the GIL, which 
 """
 
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,13 @@ from ..groups import communicators, gpu_work
 
 _KEPT = 4096  # NCCL lets a rank queue about a thousand operations ahead
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
+
+
+class _Threads(dict[int, bool]):
+    """Those that have made an operation, and whether each was beside the step."""
+
+    def __missing__(self, ident: int) -> bool:
+        return self.setdefault(ident, is_beside_the_step(ident))
 
 
 class Book:
@@ -39,7 +47,7 @@ class Book:
         self.transfers = 0  # as NCCL's status numbers them: a whole batch is one
         self.tried: Entry | None = None  # Gloo refuses a message to a rank that has left
         self.batch: list[Entry] | None = None
-        self.threads: set[int] = set()  # those that have made an operation
+        self.threads = _Threads()
         self.is_uncounted = False  # a CUDA graph replays its messages, or we have missed one
         self.is_in_graphs = False  # then NCCL's status has other numbers than we do
         self.counts_messages = key is not None and communicators.counts_messages(key)
@@ -95,6 +103,12 @@ def books() -> list[Book]:
     whole = filter(communicators.is_made, communicators.groups())
     found = (book for group in whole for book in open_books(group)[:2])
     return [book for book in dict.fromkeys(found) if book.key]
+
+
+def is_beside_the_step(ident: int) -> bool:
+    """Whether that is a live thread that Python has started, as async_save's."""
+    known = vars(threading)["_active"].get(ident)
+    return type(known).__name__ not in ("NoneType", "_MainThread", "_DummyThread")
 
 
 def collectives(book: Book) -> int:
@@ -156,7 +170,7 @@ def noting(name: str, sized: int | None, original: Method) -> Method:
                 offset,
             )
             book.tried = entry
-            book.threads.add(get_thread())
+            book.threads[get_thread()]  # the first look makes a note
         except Exception:  # odd arguments are for torch to refuse
             entry = None
             if is_message:

@@ -85,7 +85,7 @@ class Reporter:
         if not sighting.behind or not other_threads.may_act(rank.main_thread, blocked):
             return report
         others = other_threads.tops(rank.main_thread).keys() - blocked
-        in_groups = any(book.threads & others for book in ledger.books())
+        in_groups = any(book.threads.keys() & others for book in ledger.books())
         return report._replace(threads="in groups" if in_groups else "busy")
 
     def _readers(self, now: float, is_busy: bool) -> dict[int, float]:

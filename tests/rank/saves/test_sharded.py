@@ -6,7 +6,7 @@ import pytest
 
 from harness import STOPPING, checkpoints
 from harness.faults import sigterm
-from harness.marks import TORCH
+from harness.marks import TORCH, long
 
 pytestmark = pytest.mark.skipif(TORCH < (2, 5), reason="needs DTensor")
 REFUSAL = "not saved: the stop has found the ranks on either side of an optimizer.step()"
@@ -14,8 +14,8 @@ REFUSAL = "not saved: the stop has found the ranks on either side of an optimize
 
 @pytest.fixture
 def stopped(launch):
-    def until_the_end(workload, how, grace=150):
-        env = {"JOB_HOW": how, "NCCL_SPAWN_SHUTDOWN_TIMEOUT": grace}
+    def until_the_end(workload, how, grace=150, **env):
+        env |= {"JOB_HOW": how, "NCCL_SPAWN_SHUTDOWN_TIMEOUT": grace}
         sigterm(job := launch("cli", f"sharded.{workload}", env=env).wait_for("ready"))
         assert job.end(STOPPING) == 143
         return job
@@ -23,8 +23,15 @@ def stopped(launch):
     return until_the_end
 
 
+COMPILED = ["dcp, compiled", "dcp, compiled, own, replicated"]
+
+
 @pytest.mark.parametrize(
-    "how", ["dcp", "async", "dcp, replicated", "dcp, handler", "gathered", "each", "each, blocked"]
+    "how",
+    [
+        *["dcp", "async", "dcp, replicated", "dcp, handler", "gathered", "each", "each, blocked"],
+        *map(long, ["dcp, uneven", *COMPILED]),
+    ],
 )
 def test_ranks_that_are_one_update_apart_write_nothing(stopped, how):
     job = stopped("meets_the_signal", how)
@@ -51,9 +58,13 @@ def test_so_do_those_whose_async_save_was_under_way(stopped):
     assert checkpoints.saved_by(job) == {"w0": [1], "w1": [1]}
 
 
-def test_the_old_folder_is_whole_while_the_new_shards_are_written(launch):
+@pytest.mark.parametrize("caches_plans", [None, long("1")])
+def test_the_old_folder_is_whole_while_the_new_shards_are_written(launch, caches_plans):
     """A scheduler may kill every process, so that nobody is left to put anything back."""
-    job = launch("cli", "sharded.saves_over_the_old_folder", env={"JOB_HOW": "is killed"})
+    if caches_plans and TORCH < (2, 7):
+        pytest.skip("needs torch 2.7")
+    env = {"JOB_HOW": "is killed", "JOB_CACHES": caches_plans}
+    job = launch("cli", "sharded.saves_over_the_old_folder", env=env)
     sigterm(job.wait_for("ready"))
     assert checkpoints.saved_by(job.wait_for("written")) == {"w0": [0], "w1": [0]}
 
@@ -68,6 +79,19 @@ def test_so_it_is_across_nodes(node):
 
 def test_ranks_that_are_level_save(stopped):
     assert checkpoints.saved_by(stopped("meets_the_signal", "dcp, level")) == {"w": [3, 3]}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("how", ["dcp, uneven", *COMPILED])
+def test_they_do_after_uneven_inputs_and_with_a_compiled_step(stopped, how):
+    assert stopped("meets_the_signal", f"{how}, level").ranks("saved") == [0, 1]
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(("how", "saved"), [("dcp, graph", []), ("dcp, graph, level", [0, 1])])
+def test_a_cuda_graphs_updates_count_too(stopped, sim, how, saved):
+    job = stopped("meets_the_signal", f"{how}, replicated", **sim)
+    assert job.ranks("saved") == saved, job
 
 
 @pytest.mark.long

@@ -31,17 +31,43 @@ def write(rank, weight):
     emit("saved")
 
 
+class OwnSGD(torch.optim.Optimizer):
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.sub_(weight.grad)
+
+
 def meets_the_signal(rank):
-    """Each update adds 1. Unless they are level, rank 1 has yet to make its third."""
+    """Each update adds 1. Unless they are level, one rank has yet to make its third."""
     ddp.init()
     weight = torch.zeros(2)
     if "replicated" not in HOW:
         weight = distribute_tensor(weight, init_device_mesh("cpu", (2,)), [Shard(0)])
     weight = torch.nn.Parameter(weight)
     weight.grad = -torch.ones_like(weight)
-    optimizer = torch.optim.SGD([weight], lr=1)
-    for _ in range(3 if rank == 0 or "level" in HOW else 2):
-        optimizer.step()
+    if rank == 0:
+        with torch.no_grad():  # as when it alone loads a checkpoint
+            weight.zero_()
+    optimizer = (OwnSGD if "own" in HOW else torch.optim.SGD)([weight], lr=1)
+    if "uneven" in HOW:  # as under Join, in an earlier epoch
+        rank or optimizer.step()
+    step = optimizer.step
+    if "compiled" in HOW:
+        step()
+        step = torch.compile(step, backend="aot_eager", fullgraph="own" in HOW)
+    if "graph" in HOW:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        step = graph.replay
+    for number in range(3):
+        if "uneven" in HOW:
+            dist.barrier()
+        if number < 2 or rank == ("uneven" in HOW) or "level" in HOW:
+            step()
     if "handler" in HOW:
         signal.signal(signal.SIGTERM, lambda *_: (write(rank, weight), sys.exit()))
     if "flag" in HOW:
@@ -120,11 +146,16 @@ class Writer(dcp.FileSystemWriter):
         return written
 
 
+def planner():
+    return dcp.DefaultSavePlanner(enable_plan_caching=True) if "JOB_CACHES" in os.environ else None
+
+
 def saves_over_the_old_folder(rank):
     ddp.init()
-    dcp.save({f"w{rank}": torch.zeros(1)}, checkpoint_id="checkpoint")
+    dcp.save({f"w{rank}": torch.zeros(1)}, checkpoint_id="checkpoint", planner=planner())
     try:
         emit("ready")
         idle()
     finally:
-        dcp.save({f"w{rank}": torch.ones(1)}, storage_writer=Writer("checkpoint"))
+        state = {f"w{rank}": torch.ones(1)}
+        dcp.save(state, storage_writer=Writer("checkpoint"), planner=planner())
