@@ -54,6 +54,7 @@ class Launcher:
             watchdogs=plan.python is not None,
             signals_groups=not plan.wraps,
             wraps=plan.wraps,
+            extends_grace=plan.wraps and not plan.has_grace,
             extra_stops=plan.extra_stops,
             max_restarts=plan.max_restarts,
             replaces_lost_nodes=plan.meeting.backend != "static",

@@ -55,6 +55,7 @@ class Plan(NamedTuple):
     own_devices: list[dict[str, str]]  # by local rank, the variables of --virtual-local-rank
     cpus: list[list[int]]  # by local rank, for --numa-binding
     wraps: bool
+    has_grace: bool  # one was given
 
 
 def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None]) -> Plan:
@@ -86,6 +87,7 @@ def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None])
         devices.one_for_each(nprocs) if flags.virtual_local_rank else [],
         numa.cpus(flags.numa_binding, nprocs, python or sys.executable, warn),
         bool(flags.wrap),
+        bool(flags.shutdown_timeout or os.environ.get("NCCL_SPAWN_SHUTDOWN_TIMEOUT")),
     )
 
 

@@ -52,6 +52,7 @@ class Rules(NamedTuple):
     replaces_lost_nodes: bool = False
     host: str = ""
     wraps: bool = False  # one command that starts its own ranks
+    extends_grace: bool = False  # there, if no grace was given: see worlds/following.py
     is_world: bool = False  # of ranks that we did not launch: see worlds/
 
     @property

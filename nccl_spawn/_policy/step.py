@@ -40,6 +40,7 @@ _FOR_THE_RANKS: tuple[Decision, ...] = (
 )
 _FIRST: tuple[Decision, ...] = (
     stops.begin_if_due,
+    following.extend_grace,
     kills.kill_if_asked,
     other_nodes.agree_on_last_step,  # first, as the signal can end a step
 )

@@ -5,6 +5,7 @@ from collections import defaultdict
 from .._policy.actions import Action, Notice, SayUnwatched, Show
 from .._policy.state import State
 from .._policy.stop import deadlines
+from .._policy.worlds import following
 from .._system import terminal
 from .._system.sweep import Leftover
 from . import hang_text, picture, wording
@@ -82,4 +83,6 @@ def _waiting_for(notice: Notice, state: State) -> str:
     if more := notice.processes[_NAMED:]:
         awaited.append(f"and {len(more)} more")
     ended = "the ranks have ended; " * bool(notice.processes)
-    return f"{ended}waiting up to {deadlines.grace(state):g} s for {', '.join(awaited)}.{how}"
+    is_open = following.is_open_ended(state) and state.rules.is_world
+    limit = "" if is_open else f" up to {round(deadlines.grace(state), 2):g} s"
+    return f"{ended}waiting{limit} for {', '.join(awaited)}.{how}"

@@ -2,6 +2,8 @@
 
 from signal import SIGINT, SIGKILL, SIGTERM
 
+import pytest
+
 from nccl_spawn._policy import actions as a
 from nccl_spawn._policy import events as e
 from nccl_spawn._policy.state import Death
@@ -66,6 +68,39 @@ def test_its_signal_sets_a_deadline_only_for_a_rank_that_would_be_dead():
     story = Story([*two_ranks(), *handles, *signals], 60, **WRAP)
     assert [each for _, each in in_worlds(story, a.Kill)] == [a.Kill(1)]
     assert not story.of_kind(a.Send) and not in_worlds(story, a.Send)
+
+
+def stopped_with(asked, *messages, **rules):
+    first = [each for n in (0, 1) for each in within(1, n, *messages)]
+    signals = [each for n in (0, 1) for each in within(2.5, n, m.Heard(SIGTERM))]
+    return [*two_ranks(), *first, (2, asked), *signals], {**WRAP, "extends_grace": True, **rules}
+
+
+HANDLES = m.Handlers(frozenset([SIGTERM]))
+
+
+@pytest.mark.parametrize("how", [HANDLES, m.Cooperates()])
+def test_the_grace_lasts_while_a_rank_that_would_have_lived_on_is_working(how):
+    events, rules = stopped_with(e.Signalled(SIGTERM), how)
+    blocked = m.Progress(blocked=0, in_a_wait=True)
+    story = Story([*events, *within(9, 1, blocked), *within(100, 0, blocked)], 130, **rules)
+    assert 104 < min(at for at, _ in in_worlds(story, a.Kill)) < 120
+    cuts = (at for at, each in in_worlds(story, a.Tell) if isinstance(each.message, m.Cut))
+    assert min(cuts) > 104
+
+
+@pytest.mark.parametrize(
+    ("asked", "how", "rules"),
+    [
+        (e.Signalled(SIGTERM), m.Taken(SIGTERM, True), {}),
+        (e.Signalled(SIGTERM), HANDLES, {"extends_grace": False}),
+        (e.StopAsked(), HANDLES, {}),
+        (e.Tick(), HANDLES, {"timeout": 2}),
+    ],
+)
+def test_but_not_for_others_nor_in_a_stop_that_is_ours(asked, how, rules):
+    events, rules = stopped_with(asked, how, **rules)
+    assert min(at for at, _ in in_worlds(Story(events, **rules), a.Kill)) < 34
 
 
 def test_a_rank_that_is_gone_without_a_word_fails_no_job():

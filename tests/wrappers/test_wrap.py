@@ -111,6 +111,17 @@ def test_no_save_is_lost_that_the_launcher_keeps_alone(wrap, name, workload, sto
         assert [each["signals"] for each in job.events("saved")] == [1, 1], job
 
 
+@pytest.mark.long
+@pytest.mark.waits
+@pytest.mark.parametrize("name", ["spawn", "fork"])
+def test_nor_one_that_outlasts_our_default_grace(wrap, name):
+    job = wrap(launcher(name, "wrapped.counts_signals"), JOB_WRITE_TAKES="33").wait_for("ready")
+    (sigterm if name == "spawn" else ctrl_c)(job)
+    job.end()
+    assert job.ranks("saved") == [0, 1], job
+    assert "up to 30 s" not in job.err
+
+
 def test_nor_when_a_scheduler_signals_every_process(wrap):
     sigterm_ranks_first(
         job := wrap(launcher("torchrun", "wrapped.counts_signals")).wait_for("ready")

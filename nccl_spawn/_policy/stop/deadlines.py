@@ -5,7 +5,7 @@ from ..actions import Result
 from ..state import RankState, State
 from . import stops
 
-_BEFORE_LATE = 0.9
+BEFORE_LATE = 0.9
 UNTAKEN = 4.0  # seconds that a rank gets to take a signal that would have ended it at once
 
 
@@ -29,7 +29,7 @@ def grace(state: State) -> float:
 def late_point(state: State, otherwise: float = float("inf")) -> float:
     """From here on no proof is needed to free a rank. `otherwise` stands in for began()."""
     since = began(state)
-    return (otherwise if since is None else since) + _BEFORE_LATE * grace(state)
+    return (otherwise if since is None else since) + BEFORE_LATE * grace(state)
 
 
 def late_for(state: State, rank: RankState) -> float:
@@ -37,7 +37,7 @@ def late_for(state: State, rank: RankState) -> float:
     if (since := _began_for(state, rank)) is None:
         return float("inf")
     is_held = state.stop and not state.stop.binds and stops.is_unaware(state, rank)
-    return since + min(_BEFORE_LATE * grace(state), UNTAKEN if is_held else float("inf"))
+    return since + min(BEFORE_LATE * grace(state), UNTAKEN if is_held else float("inf"))
 
 
 def _began_for(state: State, rank: RankState) -> float | None:

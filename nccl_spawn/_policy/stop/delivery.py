@@ -100,12 +100,9 @@ def send_the_stop(state: State, now: float) -> Result:
         return state, ()
     below = [r for world in state.live_worlds.values() for r in world.ranks if r.answers]
     but = frozenset(rank.pid for rank in below if rank.signalled_at is not None)
-    to_group = state.rules.signals_groups or stop.signum in state.from_terminal
-    if state.rules.wraps and state.ranks and not state.ranks[0].alive:
-        # It can pass nothing on now, but its end may have signalled its children.
-        to_group |= state.monotonic(now) >= state.ranks[0].died_at + OWN_COPY
-    elif state.rules.wraps and below and len(but) == len(below):
-        return state, ()  # so it has had the signal too, and a second would end its patience
+    if state.rules.wraps and _has_reached_the_command(state, below):
+        return state, ()
+    to_group = _is_for_groups(state, stop.signum, now)
     wanted: Literal["alone", "with its group"] = "with its group" if to_group else "alone"
     held_back = _failing_ranks(state)
     actions: list[Action] = []
@@ -134,6 +131,22 @@ def send_the_stop(state: State, now: float) -> Result:
     if actions and to_group and stop.signum == SIGINT:
         actions.append(OfferCtrlC())
     return state, tuple(actions)
+
+
+def _has_reached_the_command(state: State, below: list[RankState]) -> bool:
+    """Another has signalled all its ranks. If it has had one too, a second would end its patience.
+
+    If not, it gets ours when they have ended.
+    """
+    is_alive = any(command.alive for command in state.ranks)
+    return is_alive and bool(below) and all(rank.signalled_at is not None for rank in below)
+
+
+def _is_for_groups(state: State, signum: int, now: float) -> bool:
+    """A wrapped command that has ended can pass nothing on. But its end may signal its children."""
+    ends = (each.died_at for each in state.ranks if state.rules.wraps and not each.alive)
+    has_ended = any(state.monotonic(now) >= at + OWN_COPY for at in ends)
+    return state.rules.signals_groups or signum in state.from_terminal or has_ended
 
 
 def _signalled_with(state: State, child: int, now: float) -> State:

@@ -5,15 +5,17 @@ rank that would have lived on without us. Those are for whoever has launched its
 """
 
 from collections.abc import Callable
-from signal import SIGTERM
+from signal import SIGINT, SIGTERM
 
 from .. import blame, ending, other_nodes
 from ..actions import Action, InWorld, Leave, Result
 from ..events import Cleared, NodeSaid
 from ..other_nodes import ANY
 from ..outcome import Outcome
-from ..state import NodeView, State
-from ..stop import stops
+from ..state import NodeView, RankState, State
+from ..stop import deadlines, stops
+
+_AFTER_WORK = 5.0  # until the last tenth of the grace, so that a short wait does not begin that
 
 
 def within(state: State, number: int, decide: Callable[[State], Result]) -> Result:
@@ -29,6 +31,29 @@ def forget_the_old(state: State) -> State:
     kept = (state.worlds_made, *own[-1:])
     worlds = {n: each for n, each in state.worlds.items() if each.phase != "over" or n in kept}
     return state._replace(worlds=worlds)
+
+
+def extend_grace(job: State, now: float) -> Result:
+    """For as long as a rank works that the same signal would have left alive without us."""
+    worlds = job.live_worlds.values()
+    if not (job.stop and is_open_ended(job) and any(_works(w, r) for w in worlds for r in w.ranks)):
+        return job, ()
+    grace = max(job.stop.grace, (now + _AFTER_WORK - job.stop.at) / deadlines.BEFORE_LATE)
+    return job._replace(stop=job.stop._replace(grace=grace)), ()
+
+
+def is_open_ended(job: State) -> bool:
+    causes = [(each.kind, each.text) for each in job.causes]
+    return job.rules.extends_grace and causes == [("signal", "")]
+
+
+def _works(world: State, rank: RankState) -> bool:
+    survived = rank.handlers | rank.handled | {SIGINT}
+    heard = {signum for signum, _ in rank.heard} | rank.handled
+    lives_on = rank.signalled_at is not None and (rank.cooperates or heard <= survived)
+    is_waiting = rank.progress.in_a_wait or (rank.progress.busy and rank.waiting_since is not None)
+    is_stuck = stops.is_unaware(world, rank) and not rank.progress.saving
+    return rank.answers and lives_on and not (rank.final or is_waiting or is_stuck)
 
 
 def follow(job: State, world: State, now: float) -> Result:
