@@ -41,5 +41,5 @@ def test_the_readmes_output_is_real(spawn, fault):
     command, shown = re.search(pattern, (ROOT / "README.md").read_text()).groups()
     arguments = [ROOT / word if word.endswith(".py") else word for word in command.split()]
     job = spawn([*CLI, *arguments])
-    job.end()
-    assert general(job.err) == general(shown)
+    told = job.standstill() if fault == "hang" else (job.end(), job.err)[1]
+    assert general(told) == general(shown)

@@ -209,6 +209,8 @@ class FunctionJob:
             or outcome.cause.kind == "internal"
         ):
             last_screen.show_cause(outcome, self._console)
+        else:
+            last_screen.show_latecomers(outcome, self._console)
 
     # As the job's front end
 

@@ -12,7 +12,7 @@ from .._policy.blame import LOST_RESULT
 from .._policy.outcome import UNFINISHED, Outcome, RankEnd
 from .._policy.state import State
 from .._policy.waits.verdicts import Hang
-from .._report import hang_text, last_screen, wording
+from .._report import causes, hang_text, last_screen, wording
 from .._report.console import Console
 from .._system import signals
 
@@ -82,7 +82,7 @@ def _verdict(hang: Hang, outcome: Outcome, state: State) -> str:
     limit = state.rules.settings.hang_timeout
     why = "a deadlock" if hang.is_deadlock else f"a hang, with no operation for {limit:g} s"
     lines = [f"the job was stopped at {why}: {hang_text.summary(hang)}"]
-    lines += (f"  {line}" for line in hang_text.waits_in_full(hang))
+    lines += (f"  {line}" for line in (*hang_text.waits_in_full(hang), *causes.of_history(hang)))
     return wording.inert("\n".join([*lines, *last_screen.stuck_errors(outcome)]))
 
 

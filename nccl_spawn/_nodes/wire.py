@@ -6,13 +6,13 @@ from typing import Any
 
 from .._policy import events, outcome, state
 from .._policy.events import NodeLost, NodeSaid
-from .._policy.waits import verdicts
+from .._policy.waits import out_of_step, verdicts
 from .._protocol import groups, messages, sightings
 from .._report import wording
 
 News = NodeSaid | NodeLost
 
-_MODULES = (events, outcome, state, verdicts, groups, messages, sightings)
+_MODULES = (events, outcome, state, verdicts, out_of_step, groups, messages, sightings)
 _RECORDS: dict[str, Any] = {
     each.__name__: each
     for module in _MODULES

@@ -62,10 +62,24 @@ class Dump(NamedTuple):
 
 
 @record
-class DumpLoaders(NamedTuple):
-    """The same for the workers of its data loaders."""
+class AskWorkers(NamedTuple):
+    """Have the processes below these ranks write theirs."""
 
-    rank: int
+    ranks: tuple[int, ...]
+    by_signal: bool  # which needs no GIL
+
+
+@record
+class ReadWorkers(NamedTuple):
+    """What they have written."""
+
+
+@record
+class Measure(NamedTuple):
+    """Read the ranks' paces, and what these processes have used."""
+
+    pids: tuple[int, ...]
+    is_scan: bool  # and every other process of the job
 
 
 @record
@@ -171,7 +185,7 @@ class InWorld(NamedTuple):
 
 Action = (
     (Begin | Send | Tell | Kill | KillTheRest | CountSteps | SetLastStep)
-    | (Dump | DumpLoaders | ReadDump | Sample)
+    | (Dump | ReadDump | Sample | AskWorkers | ReadWorkers | Measure)
     | (SetMark | Nudge | ListRemaining | OfferCtrlC)
     | (Show | Notice)
     | (Admit | Refuse | Leave | ListUnwatched | SayUnwatched | InWorld)

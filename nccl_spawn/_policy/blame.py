@@ -1,6 +1,6 @@
 """How each rank ended, and whether that is its own fault."""
 
-from signal import SIGKILL
+from signal import SIGABRT, SIGKILL
 
 from .._protocol.messages import Failure
 from .._system import signals
@@ -62,6 +62,7 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         notes = ("was killed in the stop, most likely by its launcher",)
     if rank.ended and (place := rank.ended.resumed_at) is not None:
         notes = (f"caught the stop's SystemExit and went back to its work at {place}; ended",)
+    found = rank.found if state.stop and state.stop.reason in ("failure", "remote") else None
     return RankEnd(
         rank=state.number(index),
         pid=rank.pid,
@@ -81,6 +82,9 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         handled=rank.ended.handled if rank.ended else None,
         parting=rank.left.sighting if rank.left else None,
         left_at=rank.left.at + state.epoch if rank.left else 0.0,
+        found=found.frames if found else (),
+        was_waiting=bool(found and found.is_waiting),
+        was_aborted_in_a_wait=code == -SIGABRT and bool(rank.wait_number),
     )
 
 

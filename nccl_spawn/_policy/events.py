@@ -1,12 +1,14 @@
 """What can happen to a job. Ranks are given by local rank."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from .._protocol.messages import Frame, Knock
+from .._protocol.paces import Pace
 from .._protocol.records import record
 from .._system.sweep import Leftover
 from .outcome import Gpu
-from .state import CpuUse, Death, NodeView, Occasion
+from .state import Death, NodeView, Occasion, Use, Worker
 
 
 @record
@@ -86,17 +88,23 @@ class Dumped(NamedTuple):
 
 
 @record
-class LoadersDumped(NamedTuple):
-    """Comes with Dumped, after DumpLoaders."""
+class WorkersSeen(NamedTuple):
+    """The answer to ReadWorkers."""
 
-    rank: int
-    stacks: tuple[tuple[Frame, ...], ...]
+    workers: Mapping[int, tuple[Worker, ...]]  # by rank
+
+
+@record
+class Measured(NamedTuple):
+    paces: Mapping[int, Pace]  # by rank
+    uses: Mapping[int, Use]  # by pid
+    is_scan: bool = False
 
 
 @record
 class Sampled(NamedTuple):
     rank: int
-    use: CpuUse
+    use: Use
 
 
 @record
@@ -173,7 +181,8 @@ class InWorld(NamedTuple):
 
 Event = (
     (Tick | Frozen | Signalled | Halt | Joining | Placed | Launched | Cleared)
-    | (Said | Dumped | LoadersDumped | Sampled | Counted | Exited | Remaining)
+    | (Said | Dumped | Sampled | Counted | Exited | Remaining)
+    | (WorkersSeen | Measured)
     | (StopAsked | PictureAsked)
     | (Knocked | Unwatched | InWorld)
     | (NodeSaid | NodeLost | NodeWaits)

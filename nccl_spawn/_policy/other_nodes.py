@@ -7,7 +7,7 @@ from .events import NodeLost, NodeSaid, NodeWaits
 from .outcome import Cause, Outcome
 from .state import NodeView, State
 from .stop import peers, stops
-from .waits import early_leavers, hangs
+from .waits import early_leavers, hangs, latecomers, standstill
 
 ANY = 2**31  # as the number of a round or a picture: the node is ready for every one
 
@@ -77,6 +77,7 @@ def share(state: State, now: float) -> Result:
         standings=() if state.stop or state.node == 0 else state.watch.own,
         deadlock=state.watch.deadlock if state.node == 0 and not state.stop else None,
         idle=bool(state.rules.settings.hang_timeout) and hangs.is_idle(state, now),
+        still=standstill.is_still(state),
         wanted=state.picture.wanted,
         gentle=state.picture.gentle,
         pictured=state.picture.served,
@@ -117,4 +118,4 @@ def whole_outcome(state: State) -> Outcome:
         wrappers=tuple(each for end in (own, *ends.values()) for each in end.wrappers),
         nodes_with_survivors=tuple(node for node, end in ends.items() if end.survivors),
     )
-    return early_leavers.explain(whole)
+    return latecomers.explain(early_leavers.explain(whole))

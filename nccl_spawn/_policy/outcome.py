@@ -60,6 +60,9 @@ class RankEnd(NamedTuple):
     handled: Handled | None = None  # it was stuck in this error's clean-up until the stop
     parting: Sighting | None = None  # how far it had got when it ended its groups
     left_at: float = 0.0  # when that was
+    found: tuple[Frame, ...] = ()  # where it was when a failure began the stop
+    was_waiting: bool = False  # for its peers, then
+    was_aborted_in_a_wait: bool = False  # by SIGABRT
     is_hidden: bool = False  # its wrapper has exited with 0
 
 
@@ -88,6 +91,7 @@ class Outcome(NamedTuple):
     gpus: tuple[Gpu, ...] = ()
     nodes_with_survivors: tuple[int, ...] = ()  # other than this one
     early_exit: Hang | None = None  # the first failure came of a rank that had left early
+    latecomers: tuple[int, ...] = ()  # it was a timeout, in a wait for these
     wrappers: tuple[RankEnd, ...] = ()  # scripts that have raised after the ranks below them
     status: int | None = None  # of a command that launches the ranks, and has ended by itself
 
@@ -107,6 +111,7 @@ class Outcome(NamedTuple):
         for rank in self.failures[:1]:
             if not stops or (rank.blame == Blame.OWN and rank.at < stops[0].at):
                 culprit = self.early_exit.culprit if self.early_exit else rank.rank
+                culprit = next(iter(self.latecomers), culprit)
                 return Cause("failure", rank.at, rank=culprit, hang=self.early_exit)
         return stops[0] if stops else Cause("success")
 

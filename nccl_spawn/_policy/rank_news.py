@@ -6,23 +6,19 @@ from .._protocol import messages as m
 from .._system.signals import PASSED, SHOW, STOPS
 from . import blame
 from .actions import Result, Tell
-from .events import Dumped, Exited, LoadersDumped, Said, Sampled
+from .events import Dumped, Exited, Said
 from .outcome import Cause
 from .state import Death, RankState, State
 from .stop import stops
 from .waits import hangs, pictures
 
 
-def on_event(
-    state: State, event: Said | Exited | Dumped | LoadersDumped | Sampled, now: float
-) -> Result:
+def on_event(state: State, event: Said | Exited | Dumped, now: float) -> Result:
     match event:
         case Said(index, message):
             return _on_message(state, index, message, now)
         case Dumped(index, frames):
             return (pictures.add(state, index, m.Stack(frames)) if frames else state), ()
-        case LoadersDumped() | Sampled():
-            return pictures.on_event(state, event, now), ()
         case Exited(index, death):
             return _on_exit(state, index, death, now), ()
 
@@ -112,6 +108,8 @@ def _record_signals(rank: RankState, message: object, stopping: bool, now: float
             return rank._replace(
                 taken=True, reached_at=(rank.reached_at or when) if stopping else None
             )
+        case m.Found() if stopping:
+            return rank._replace(found=rank.found or message)
         case m.Position():
             return rank._replace(position=message, position_at=now)
         case m.Handlers(signums):

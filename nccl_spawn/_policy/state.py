@@ -11,6 +11,7 @@ from .._protocol.groups import Groups
 from .._protocol.messages import (
     Ended,
     Failure,
+    Found,
     Frame,
     Left,
     Level,
@@ -32,7 +33,7 @@ from .waits.verdicts import Hang, Standing
 Phase = Literal["preparing", "running", "sweeping", "concluding", "over"]
 # Why the ranks' stacks are wanted. "hang" is the hang timeout.
 Occasion = (
-    Literal["asked", "timeout", "kill", "deadlock", "hang", "stall"]
+    Literal["asked", "timeout", "kill", "deadlock", "hang", "stall", "standstill"]
     | Literal["elsewhere", "stall elsewhere"]  # for another node
     | Literal["visit", "glance"]  # for `nccl-jobs`. The job prints nothing
 )
@@ -135,9 +136,12 @@ class RankState(NamedTuple):
     # Stacks
     asked: bool = False  # it owes us one
     last_seen: tuple[Frame, ...] = ()  # at the timeout, or before a kill
+    found: Found | None = None  # by the stop
 
     # Hangs
-    joined: bool = False  # it has made a group
+    has_begun: bool = False  # it has made a group, or has waited to
+    began_at: float = 0.0
+    joined: bool = False  # it has made one
     moved_at: float = 0.0  # none of its operations has begun or ended later than this
     wait_number: int = 0  # as in Pulse
     blocked_since: float = 0.0
@@ -189,9 +193,20 @@ class Peer(NamedTuple):
     position: Position | None = None
 
 
-class CpuUse(NamedTuple):
-    seconds: float
-    is_stopped: bool  # by a signal or a debugger
+class Use(NamedTuple):
+    """Of a process, and of its children that have ended."""
+
+    seconds: float  # of CPU time
+    bytes: int = 0  # read and written
+    is_stopped: bool = False  # by a signal or a debugger
+    waits_for_disk: bool = False
+
+
+class Worker(NamedTuple):
+    """A process below a rank."""
+
+    frames: tuple[Frame, ...]  # of its main thread, if it has answered
+    command: str = ""  # if it cannot be asked
 
 
 class RankView(NamedTuple):
@@ -201,7 +216,7 @@ class RankView(NamedTuple):
     stack: Stack | None = None
     silent: bool = False  # its watchdog did not answer
     end: RankEnd | None = None
-    loaders: tuple[tuple[Frame, ...], ...] = ()  # the stacks of its data loaders' workers
+    workers: tuple[Worker, ...] = ()
     activity: str = ""  # in a stall: "busy", "idle" or "stopped"
 
 
@@ -220,6 +235,7 @@ class NodeView(NamedTuple):
     standings: tuple[Standing, ...] = ()  # for node 0 alone, while all its ranks are at rest
     deadlock: Hang | None = None  # node 0's verdict
     idle: bool = False  # for the hang timeout
+    still: bool = False  # it is at a standstill
     wanted: int = 0  # the last picture that it has asked for
     gentle: bool = False  # that is for a stall
     pictured: int = 0  # the last for which it has given its part
@@ -245,8 +261,8 @@ class Inspection(NamedTuple):
     number: int = 0  # among the nodes. 0: we need no other node's part
     stage: Literal["asking", "dumping", "reading", "gathering"] = "asking"
     silent: frozenset[int] = frozenset()  # ranks whose watchdogs did not answer
-    loaders: Mapping[int, tuple[tuple[Frame, ...], ...]] = {}
-    samples: Mapping[int, tuple[tuple[float, CpuUse], ...]] = {}  # each with its time
+    workers: Mapping[int, tuple[Worker, ...]] = {}
+    samples: Mapping[int, tuple[tuple[float, Use], ...]] = {}  # each with its time
 
 
 class SharedPicture(NamedTuple):
@@ -269,6 +285,21 @@ class HangWatch(NamedTuple):
     deadlock: Hang | None = None
     told: object = None  # the last that was shown
     stalls: frozenset[str] = frozenset()  # the places that have had their line
+    resumed_at: float = 0.0  # from a debugger's prompt
+
+
+class Stillness(NamedTuple):
+    """The watch for a standstill."""
+
+    looked_at: float = 0.0
+    scanned_at: float = 0.0
+    measured_at: float = 0.0
+    moved_at: float = 0.0  # as in Pace
+    uses: Mapping[int, tuple[float, Use]] = {}  # by pid, each with its time
+    working: tuple[int, ...] = ()  # a pid that was, and spares us a scan while it still is
+    since: float | None = None
+    pictures: int = 0  # since then
+    told: frozenset[object] = frozenset()  # places
 
 
 class Rest(NamedTuple):
@@ -312,6 +343,7 @@ class State(NamedTuple):
     inspection: Inspection | None = None
     picture: SharedPicture = SharedPicture()
     watch: HangWatch = HangWatch()
+    stillness: Stillness = Stillness()
     round: AbortRound = AbortRound()
 
     steps: int | None = None

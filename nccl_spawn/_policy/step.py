@@ -15,7 +15,7 @@ from . import events as e
 from .actions import Action, Result, Tell
 from .state import Child, NodeView, RankState, State
 from .stop import abort_round, deadlines, delivery, freeing, kills, levelling, remaining, stops
-from .waits import hangs, pictures
+from .waits import hangs, pictures, standstill
 from .worlds import admission, following, missed, unwatched
 
 TICK = 0.02
@@ -34,6 +34,7 @@ _FOR_THE_RANKS: tuple[Decision, ...] = (
     abort_round.advance,
     hangs.look,
     hangs.judge,
+    standstill.look,
     pictures.advance,
     kills.carry_out,
     kills.release,
@@ -74,10 +75,8 @@ def step(state: State, event: e.Event, monotonic: float) -> Result:
         case e.Frozen(seconds):
             worlds = {n: step(each, event, monotonic)[0] for n, each in state.worlds.items()}
             return state._replace(frozen=state.frozen + seconds, worlds=worlds), ()
-        case e.Signalled() | e.StopAsked() | e.PictureAsked():
+        case e.Signalled() | e.StopAsked() | e.PictureAsked() | e.Halt():
             return _on_request(state, event, now)
-        case e.Halt():
-            return stops.on_halt(state, event, now)
         case e.Joining(active, grace_period):
             since = now if active else None
             return state._replace(joining_since=since, grace_period=grace_period), ()
@@ -85,8 +84,10 @@ def step(state: State, event: e.Event, monotonic: float) -> Result:
             return _on_placed(state, event, now), ()
         case e.Launched(pid):
             return _on_launched(state, pid)
-        case e.Said() | e.Exited() | e.Dumped() | e.LoadersDumped() | e.Sampled():
+        case e.Said() | e.Exited() | e.Dumped():
             return rank_news.on_event(state, event, now)
+        case e.Sampled() | e.WorkersSeen() | e.Measured():
+            return pictures.on_event(state, event, now), ()
         case e.Counted(steps):
             return (state._replace(steps=steps) if state.steps is None else state), ()
         case e.Remaining(processes):
@@ -110,9 +111,11 @@ def _about_worlds(
 
 
 def _on_request(
-    state: State, asked: e.Signalled | e.StopAsked | e.PictureAsked, now: float
+    state: State, asked: e.Signalled | e.StopAsked | e.PictureAsked | e.Halt, now: float
 ) -> Result:
     """A signal that is no stop may be for a world: for its picture, or for its debugger."""
+    if isinstance(asked, e.Halt):
+        return stops.on_halt(state, asked, now)
     decisions = [
         partial(_in_world, n, lambda w, now: delivery.on_request(w, asked, now))
         for n, world in state.live_worlds.items()
@@ -144,7 +147,8 @@ def _patience(state: State, monotonic: float) -> float | None:
     now, settings = monotonic - state.frozen, state.rules.settings
     timeout = settings.timeout and state.started + settings.timeout
     times = timeout, hangs.next_deadline(state, now), pictures.offer_ends(state)
-    naps = [max(TICK, at - now) for at in (*times, unwatched.next_look(state)) if at is not None]
+    looks = unwatched.next_look(state), standstill.next_look(state)
+    naps = [max(TICK, at - now) for at in (*times, *looks) if at is not None]
     longest = _LONGEST_NAP if settings.timeout or settings.hang_timeout else _STALL_NAP
     return min(*naps, longest) if naps else None
 

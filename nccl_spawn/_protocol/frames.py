@@ -8,6 +8,13 @@ from .messages import Frame
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
+_OF_WORKERS = (
+    "dataloader.py",
+    "/multiprocess",
+    "/concurrent/futures/",
+    "/joblib/",
+    "/subprocess.py",
+)
 
 
 def is_ours(file: str) -> bool:
@@ -24,41 +31,51 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
+def frame_of(frame: FrameType) -> Frame:
+    return Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+
+
 def stack_of(top: FrameType | None) -> tuple[Frame, ...]:
-    stack = reversed(list(outwards(top)))
-    return tuple(Frame(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in stack)
+    return tuple(map(frame_of, outwards(top)))[::-1]
 
 
 def without_launcher(frames: Sequence[Frame]) -> Sequence[Frame]:
-    """Drop the outer frames that started the rank, and those of our signal handlers."""
-    frames = _after_entry(frames)
-    for index, frame in enumerate(frames):
-        if not (is_ours(frame.file) or is_standard(frame.file)):
-            return [each for each in frames[index:] if not is_ours(each.file)]
-    return frames[-3:]
+    """Drop the outer frames that started the rank, and any of ours."""
+    frames = [each for each in frames if not is_ours(each.file) and each.file != "<string>"]
+    first = next((i for i, each in enumerate(frames) if not is_standard(each.file)), -3)
+    return frames[first:]
+
+
+def place(frame: Frame) -> str:
+    return f"{os.path.basename(frame.file)}:{frame.line}"
 
 
 def where(frames: Sequence[Frame]) -> str:
     """The innermost line of the user's own code, such as "train.py:88"."""
     own = innermost_own(frames)
-    return f"{os.path.basename(own.file)}:{own.line}" if own else ""
+    return place(own) if own else ""
 
 
 def innermost_own(frames: Sequence[Frame]) -> Frame | None:
-    inner = [frame for frame in reversed(_after_entry(frames)) if not is_ours(frame.file)]
-    inner = [frame for frame in inner if not is_standard(frame.file)]
-    own = [frame for frame in inner if not is_library(frame.file)] or inner
-    return own[0] if own else None
+    inner = [
+        each for each in reversed(frames) if not (is_ours(each.file) or is_standard(each.file))
+    ]
+    return next(filter(is_own, inner), inner[0] if inner else None)
 
 
-def _after_entry(frames: Sequence[Frame]) -> Sequence[Frame]:
-    """Every rank's interpreter is started with `python -c`."""
-    return frames[1:] if frames and frames[0].file == "<string>" else frames
+def may_await_a_worker(frames: Sequence[Frame]) -> bool:
+    return any(part in each.file for each in without_launcher(frames) for part in _OF_WORKERS)
+
+
+def is_own(frame: Frame) -> bool:
+    return not (is_library(frame.file) or is_standard(frame.file) or is_ours(frame.file))
 
 
 def is_library(file: str) -> bool:
-    return "-packages" + os.sep in file
+    return "-packages" + os.sep in file or os.sep + "torchinductor_" in file
 
 
 def is_standard(file: str) -> bool:
-    return file.startswith("<frozen") or (file.startswith(_STANDARD) and "-packages" not in file)
+    """Or generated, so that nobody could look it up."""
+    is_generated = file.startswith(("<frozen", "<string>", "<eval_with_key"))
+    return is_generated or (file.startswith(_STANDARD) and "-packages" not in file)

@@ -337,12 +337,31 @@ class Holding(NamedTuple):
 
 
 @record
+class Thread(NamedTuple):
+    name: str
+    frames: tuple[Frame, ...]
+    is_daemon: bool = True
+    may_act: bool = False  # it may yet make an operation
+    shares_a_group: bool = False  # it makes collectives in one that the main thread uses too
+
+
+@record
 class Stack(NamedTuple):
     frames: tuple[Frame, ...]  # of the main thread, outermost first
     sighting: Sighting | None = None
     handled: Handled | None = None
     call: str = ""  # that in which the main thread is blocked
-    threads: tuple[tuple[str, tuple[Frame, ...]], ...] = ()  # the others, by name
+    threads: tuple[Thread, ...] = ()  # the others
+    timeout: float | None = None  # that will soon end its wait
+    lock_file: str = ""  # for which it waits
+
+
+@record
+class Found(NamedTuple):
+    """Where a stop or its signal has found the main thread."""
+
+    frames: tuple[Frame, ...]
+    is_waiting: bool = False  # for its peers
 
 
 @record

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from .step_counter import spare_words
 
-_LAYOUT = struct.Struct("dd")
+_LAYOUT = struct.Struct("dd?")
 
 
 class Pace(NamedTuple):
     moved_at: float = 0.0  # time.monotonic(), when an operation had last begun or ended
     rate: float = 0.0  # operations a second
+    rests: bool = False  # it spins in a wait for the GPU, or polls, so its CPU time is no work
 
     @staticmethod
     def read(fd: int, local_rank: int) -> "Pace":

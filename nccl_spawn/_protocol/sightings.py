@@ -23,6 +23,7 @@ class Operation(NamedTuple):
     # Whom it needs in order to end. NCCL may buffer what a rank only sends.
     needs: Literal["all", "peer", "nobody"] = "all"
     where: str = ""
+    role: str = ""  # if it is DDP's or FSDP's: what for
 
     @property
     def is_message(self) -> bool:
@@ -30,6 +31,43 @@ class Operation(NamedTuple):
 
 
 Route = tuple[GroupKey, str, int | None]  # SEND or RECV, and the peer
+
+
+class Entrance(NamedTuple):
+    """What a rank has given to init_process_group."""
+
+    seat: int
+    size: int
+    place: str  # such as "port 29500"
+
+
+class Origin(NamedTuple):
+    """A line from which a rank has made collectives in one group."""
+
+    name: str
+    places: tuple[str, ...]  # that line, and then its callers
+    first: int  # the number of the first
+    calls: int
+
+
+class History(NamedTuple):
+    """Of one rank in one group."""
+
+    origins: tuple[Origin, ...]
+    recent: str  # a letter for each collective, or a space
+    last: int  # the number of the last of those
+
+    @staticmethod
+    def letter(index: int) -> str:
+        return chr(ord("!") + index)
+
+    @property
+    def start(self) -> int:
+        return self.last - len(self.recent) + 1
+
+    def origin_of(self, number: int) -> Origin | None:
+        index = ord(self.recent[number - self.start]) - ord("!")
+        return self.origins[index] if index >= 0 else None
 
 
 class Sighting(NamedTuple):
@@ -47,6 +85,8 @@ class Sighting(NamedTuple):
     where: str = ""
     members: Mapping[GroupKey, tuple[int, ...]] = {}  # the seats of those operations' small groups
     threads: tuple[tuple[int, ...], ...] = ()  # as `behind`, for each other thread that waits
+    entrance: Entrance | None = None
+    history: Mapping[GroupKey, History] = {}  # only for words
 
     @property
     def awaited_groups(self) -> Groups:

@@ -19,7 +19,7 @@ from . import abort_mark
 NO_STOP = 0
 PENDING = -1
 _WORD = 8
-_EACH = 3  # words for each rank: its count, and two for paces.py
+_EACH = 4  # words for each rank: its count, and three for paces.py
 
 
 def spare_words(local_rank: int) -> int:

@@ -7,9 +7,11 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import TYPE_CHECKING, Literal
 
 from .._system.pristine import thread, time
+from .._system.terminal import line_break
 from .._system.threads import Flag
 
 if TYPE_CHECKING:  # so that this file imports on every system
@@ -67,6 +69,12 @@ class CurrentRank:
         is_fatal = self.pending.signum not in (None, signal.SIGINT)
         return is_fatal and not self.cooperates and self.pending.handled_by_user is None
 
+    def tell_place(self, top: FrameType | None, is_waiting: bool = False) -> None:
+        """Before the script can react to a stop. The supervisor keeps the first that it hears."""
+        from .._protocol import frames, messages
+
+        self.send(messages.Found(frames.stack_of(top), is_waiting), wait=False)
+
     def send_and_wait(self, message: object, seconds: float) -> None:
         self.has_reply = False
         deadline, channel = time.monotonic() + seconds, self.connection.channel
@@ -89,7 +97,7 @@ rank: CurrentRank | None = None
 def warn(text: str) -> None:
     who = f"rank {rank.spec.rank}: " if rank else ""
     with suppress(OSError):
-        os.write(2, f"nccl_spawn: {who}{text}\n".encode())
+        os.write(2, line_break(2) + f"nccl_spawn: {who}{text}\n".encode())
 
 
 def flush_streams() -> None:

@@ -99,7 +99,12 @@ def describe(error: BaseException) -> Failure:
     import traceback
 
     details = traceback.TracebackException.from_exception(error)
-    details.stack[:] = [each for each in details.stack if each.filename not in calls.files]
+    link: traceback.TracebackException | None = details
+    while link:
+        link.stack[:] = [each for each in link.stack if each.filename not in calls.files]
+        while link is not details and link.stack and is_ours(link.stack[-1].filename):
+            link.stack.pop()  # our signal handler
+        link = link.__cause__ or link.__context__
     lines = [line for line in details.format_exception_only() if not line.startswith(" ")]
     summary = lines[0][:300].partition("\n")[0] if lines else type(error).__name__
     failure = Failure(now, code, summary, "".join(details.format()), is_communication(error))

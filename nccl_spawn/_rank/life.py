@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 from typing import NoReturn, TypeVar
 
@@ -26,6 +27,7 @@ from .patches import (
     exit_path,
     gpu_reads,
     loop_watch,
+    native_log,
     on_import,
     opened_files,
     process_title,
@@ -33,6 +35,7 @@ from .patches import (
     signal_handlers,
     unraisable_hook,
     wake_up,
+    workers,
 )
 from .stop.marking import MarkReader
 from .stop.pending import PendingException
@@ -62,11 +65,12 @@ def begin(spec: Spec, fds: RankFds, origin: Origin) -> CurrentRank:
     unraisable_hook.install()
     dead_streams.install()
     on_import.install()
+    workers.install_for_forks()
     if origin != "attached":  # its launcher may know it by its command line
         process_title.install(spec)
     fork_mask.install()  # last, so that it encloses the fork hooks of what we have imported
     try:
-        unlisted(Watchdog(rank).run)
+        unlisted(Watchdog(rank, partial(native_log.install, rank)).run)
     except RuntimeError:
         problem = "exit code 1: it could not start a thread. Raise `ulimit -u` or the pid limit"
         rank.send(Ended(Failure(time.monotonic(), 1, problem)))

@@ -1,5 +1,7 @@
 """The thread that answers the supervisor while the main thread is blocked."""
 
+from collections.abc import Callable
+
 from .._protocol.messages import (
     Abort,
     Aborted,
@@ -28,8 +30,8 @@ from .waits import blocking, progress, pulse
 class Watchdog:
     """It never waits to send: only it would notice that the supervisor has died meanwhile."""
 
-    def __init__(self, rank: CurrentRank) -> None:
-        self._rank = rank
+    def __init__(self, rank: CurrentRank, on_stop: Callable[[], None]) -> None:
+        self._rank, self._on_stop = rank, on_stop
         self._owes_aborted = False
         self._next_tick = 0.0
         self._monitor = pulse.Monitor(rank)
@@ -61,7 +63,9 @@ class Watchdog:
     def _obey(self, message: object) -> None:
         rank = self._rank
         if isinstance(message, Watch):
+            rank.tell_place(blocking.main_frame(rank), self._monitor.is_blocked)
             rank.stopping = True
+            self._on_stop()
         elif isinstance(message, Late):
             call = in_progress.on_main_thread(blocking.main_frame(rank))
             if call and call.optimizer is None and rank.pending.is_due:

@@ -8,11 +8,14 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from .._system.pristine import time
+from .._system.terminal import line_break
 from .._system.threads import background
 from . import wording
 
 BACKLOG = 8 << 20
 STALLED_AFTER = 1.0
+_TOGETHER = 0.05
 
 
 class Writer:
@@ -87,6 +90,8 @@ class Console(Writer):
 
     def __init__(self) -> None:
         super().__init__(2)
+        self.is_shared = False  # ranks write there too
+        self._said_at = float("-inf")
 
     def say(self, text: str, alarm: bool = False) -> None:
         self.say_later(lambda: text, alarm)
@@ -102,6 +107,14 @@ class Console(Writer):
             return f"{head}{newline}{rest}\n".encode(errors="backslashreplace")
 
         if stream is sys.__stderr__ or stream is None:
-            self._write_later(data, 0)  # not through the stream: a stalled write keeps its lock
+            # Not through the stream: a stalled write keeps its lock.
+            is_broken = self.open_line is not None  # by that call
+            self._write_later(data if is_broken else lambda: self._on_its_own_line(data()), 0)
         else:  # a notebook, or a test's capture
             self.submit(lambda: (stream.write(data().decode()), stream.flush()))
+
+    def _on_its_own_line(self, data: bytes) -> bytes:
+        """Where we cannot see the line's end, that takes an empty one. Not between our own."""
+        before, self._said_at = self._said_at, time.monotonic()
+        is_needless = self._said_at < before + _TOGETHER and not os.path.isfile("/dev/stderr")
+        return data if is_needless or not self.is_shared else line_break(self.fd) + data

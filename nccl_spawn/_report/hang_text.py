@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from .._policy.state import RankView
 from .._policy.waits.verdicts import Hang, Wait
 from .._protocol import frames
-from .._protocol.sightings import BARRIER, INIT, RECV, UNKNOWN_SIZE, Handled, Operation
+from .._protocol.sightings import BARRIER, RECV, UNKNOWN_SIZE, Handled, Operation
 from . import wording
 
 _WAITS_SHOWN = 8
@@ -32,10 +32,10 @@ def summary(hang: Hang) -> str:
         first, *others = ((wait.ranks, _in(wait, is_sized)) for wait in differing)
         parts = (f"{wording.ranks(ranks)} {text}" for ranks, text in others)
         return ", ".join([f"{_they_are(first[0])} {first[1]}", *parts])
-    if hang.is_deadlock:
-        return f"{wording.ranks(r for wait in hang.waits for r in wait.ranks)} wait for each other"
-    if hang.waits and hang.culprit is not None:
+    if hang.waits and hang.culprit is not None and not hang.is_deadlock:
         return f"{_they_are(hang.waits[0].ranks)} {_in(hang.waits[0])}, for rank {hang.culprit}"
+    if hang.waits:
+        return f"{wording.ranks(r for wait in hang.waits for r in wait.ranks)} wait for each other"
     return "no rank waits for another"
 
 
@@ -91,16 +91,16 @@ def _in(wait: Wait, in_detail: bool = False) -> str:
 
 def _name(each: Operation) -> str:
     if not each.is_message:
-        return each.name or "a collective of torch's own"
+        return wording.printable(each.role) or each.name or "a collective of torch's own"
     peer = "any rank" if each.peer is None else f"rank {each.peer}"
-    return f"{each.name} {'from' if each.name == RECV else 'to'} {peer}"
+    tag = f" with tag {each.tag}" * bool(each.tag)
+    return f"{each.name} {'from' if each.name == RECV else 'to'} {peer}{tag}"
 
 
 def _arguments(each: Operation) -> list[str]:
     known = {
         f"{each.size:,} bytes": each.size != UNKNOWN_SIZE and each.name != BARRIER,
         f"root {each.peer}": each.peer is not None and not each.is_message,
-        f"tag {each.tag}": each.tag,
     }
     return [text for text, is_known in known.items() if is_known]
 
@@ -109,7 +109,7 @@ def _in_full(wait: Wait) -> str:
     each = wait.operation
     kind = "message" if each.is_message else "collective"
     group = wording.group(each.group)
-    facts = [f"{kind} {each.number} of {group}", *_arguments(each)] if each.name != INIT else []
+    facts = [f"{kind} {each.number} of {group}", *_arguments(each)] * bool(each.group.backend)
     if each.where and each.where != wait.where:
         facts.append(f"blocked at {wording.printable(wait.where)}")
     who = f"{wording.ranks(wait.ranks)} {_verb(wait.ranks, 'has', 'have')}"
@@ -124,11 +124,15 @@ def _finding(wait: Wait, views: dict[int, RankView]) -> str:
         verb = _verb(wait.ranks, "has queued", "have queued")
     else:
         verb = _verb(wait.ranks, "waits in", "wait in")
-    what = _name(each) if each.is_message or each.name == INIT else f"collective {each.number}"
-    group = "" if each.group.name == "0" else f" of group {wording.printable(each.group.name)}"
+    what = _name(each)
+    if each.group.backend and not each.is_message:
+        what += f", collective {each.number}"
+    is_named = each.group.name != "0" and each.group.backend
+    group = f" of group {wording.printable(each.group.name)}" if is_named else ""
     places = _places(wait.awaited, views)
     absent = (f"{wording.ranks(r)} {_fault(wait, r, views)} and {text}" for r, text in places)
-    return f"{who} {verb} {what}{group}; {'; '.join(absent)}"
+    place = f" at {wording.printable(each.where)}" * bool(each.where)
+    return f"{who} {verb} {what}{group}{place}; {'; '.join(absent)}"
 
 
 def _fault(wait: Wait, ranks: list[int], views: dict[int, RankView]) -> str:

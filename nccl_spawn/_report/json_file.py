@@ -78,7 +78,7 @@ def _document(outcome: Outcome, milestones: Milestones, restarts: int) -> dict[s
         "exit_status": outcome.exit_status,
         "restarts": restarts,
         "cause": _cause(outcome),
-        "ranks": [_rank(rank) for rank in outcome.ranks],
+        "ranks": [_rank(rank, rank.rank in outcome.latecomers) for rank in outcome.ranks],
         "times": milestones.times,
         "leftovers": [each._asdict() for each in outcome.leftovers],
         "survivors": [each._asdict() for each in outcome.survivors],
@@ -120,7 +120,7 @@ def wait_fields(wait: Wait) -> dict[str, object]:
     }
 
 
-def _rank(rank: RankEnd) -> dict[str, object]:
+def _rank(rank: RankEnd, is_late: bool) -> dict[str, object]:
     traceback = rank.traceback or (rank.handled.traceback if rank.handled else "")
     return {
         "rank": rank.rank,
@@ -132,6 +132,6 @@ def _rank(rank: RankEnd) -> dict[str, object]:
         "aborted": rank.aborted,
         "peak_memory": rank.peak_memory,
         "traceback": wording.clipped(traceback, 64_000) or None,
-        "stack": [frame._asdict() for frame in rank.stack],
+        "stack": [frame._asdict() for frame in rank.stack or (rank.found * is_late)],
         "notes": rank.notes,
     }

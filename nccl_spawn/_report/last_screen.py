@@ -8,10 +8,11 @@ from .._policy.outcome import Blame, Outcome, RankEnd
 from .._protocol import frames
 from .._system import signals
 from .._system.sweep import Leftover
-from . import hang_text, stacks, wording
+from . import causes, hang_text, stacks, wording
 from .console import Console
 
 _LISTED = 8
+_PLACES = 3
 _OUR_FAULT = "the supervisor itself failed: "
 
 
@@ -45,9 +46,38 @@ def show_cause(outcome: Outcome, console: Console) -> None:
     if outcome.cause.kind == "failure" and not outcome.early_exit:
         for error in stuck_errors(outcome):
             console.say(error)
-        console.say(_failure(_alike(outcome)[0], outcome, ""), alarm=True)
+        console.say(_failure(_alike(outcome)[0], outcome, ""), alarm=not outcome.latecomers)
+        show_latecomers(outcome, console)
     elif outcome.cause.kind != "success":
-        console.say("\n".join([headline(outcome), *stuck_errors(outcome)]), alarm=True)
+        history = causes.of_history(outcome.cause.hang) if outcome.cause.hang else []
+        lines = [headline(outcome), *(f"  {each}" for each in history), *stuck_errors(outcome)]
+        console.say("\n".join(lines), alarm=True)
+
+
+def show_latecomers(outcome: Outcome, console: Console) -> None:
+    alike = defaultdict(list)
+    for rank in outcome.ranks:
+        if rank.rank in outcome.latecomers:
+            alike[stacks.folded(rank.found)].append(rank.rank)
+    lines = [f"  {wording.ranks(ranks)}:\n{stack}" for stack, ranks in alike.items()]
+    if lines:
+        console.say("\n".join([headline(outcome), *lines[:_PLACES]]), alarm=True)
+
+
+def _timed_out(outcome: Outcome) -> str:
+    first = outcome.failures[0]
+    [late] = (each for each in outcome.ranks if each.rank == outcome.latecomers[0])
+    how = (
+        "was aborted, likely at its group's timeout,"
+        if first.was_aborted_in_a_wait
+        else "timed out"
+    )
+    which = "which" if len(outcome.latecomers) == 1 else f"of which rank {late.rank}"
+    place = wording.printable(frames.where(late.found))
+    return (
+        f"rank {first.rank} {how} while it waited for {wording.ranks(outcome.latecomers)}, "
+        f"{which} was {f'at {place}' if place else 'outside the script'}"
+    )
 
 
 def _alike(outcome: Outcome) -> list[list[RankEnd]]:
@@ -62,6 +92,8 @@ def headline(outcome: Outcome) -> str:
     cause = outcome.cause
     if cause.hang:
         return "stopped at a hang: " * (cause.kind == "hang") + hang_text.summary(cause.hang)
+    if outcome.latecomers:
+        return _timed_out(outcome)
     if cause.kind == "failure":
         return _what_happened(outcome.failures[:1], outcome, "")
     if cause.kind == "signal":

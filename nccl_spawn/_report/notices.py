@@ -8,7 +8,7 @@ from .._policy.stop import deadlines
 from .._policy.worlds import following
 from .._system import terminal
 from .._system.sweep import Leftover
-from . import hang_text, picture, wording
+from . import causes, hang_text, picture, wording
 from .console import Console
 
 _NAMED = 4
@@ -23,6 +23,8 @@ def announce(action: Action, state: State, console: Console) -> None:
         case Show("stall", views, hang):
             for wait in {wait.where: wait for wait in hang.waits}.values():
                 console.say(hang_text.stall(wait, views))
+        case Show("standstill"):
+            console.say_later(lambda: _standstill(action))
         case Show("kill") if state.rules.wraps:
             console.say("the command has not ended and will be killed")
         case Show() if state.rules.wraps:
@@ -54,6 +56,15 @@ def heading(show: Show, state: State) -> str:
     live = [each for each in show.views if not each.standing.gone]
     held = sum(len(wait.ranks) for wait in show.hang.waits if wait.blocked)
     return "every rank waits for another" if live and held >= len(live) else "the ranks are running"
+
+
+def _standstill(show: Show) -> str:
+    views = [each._replace(activity="") if each.stack else each for each in show.views]
+    return (
+        "standstill: for 10 s no operation has begun or ended, and no process has worked\n"
+        f"{picture.draw(views, show.hang, in_depth=True)}\n"
+        f"This is no proof of a deadlock: {causes.doubts(show.views)}. The job is left as it is."
+    )
 
 
 def _unwatched(processes: tuple[Leftover, ...]) -> str:

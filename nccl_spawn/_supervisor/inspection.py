@@ -3,13 +3,10 @@
 import os
 import re
 import signal
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 from .._protocol.messages import Frame
-from .._system.helper_group import is_memory_file, memory_files
 from .._system.process import Process
-from .._system.signals import DUMP, LOADER_DUMP
+from .._system.signals import DUMP
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _FATAL = {  # by the first word of faulthandler's name for it
@@ -55,25 +52,7 @@ class DumpFile:
         return os.pread(self.fd, os.fstat(self.fd).st_size, offset).decode(errors="replace")
 
 
-class LoaderDumps:
-    """The files of one rank's loader workers, from our signal until we read them."""
-
-    def __init__(self, workers: Iterable[Process]) -> None:
-        self._asked: list[tuple[str, int]] = []
-        for worker in workers:
-            with suppress(OSError):  # it may have ended
-                for path in memory_files(worker.pid, LOADER_DUMP):
-                    self._asked.append((path, os.stat(path).st_size))
-                    if worker.catches(DUMP, if_unlisted=False):
-                        worker.send(DUMP)
-
-    def answers(self) -> Iterator[tuple[Frame, ...]]:
-        for path, offset in (each for each in self._asked if is_memory_file(each[0], LOADER_DUMP)):
-            with suppress(OSError), open(path, "rb") as file:
-                yield _frames(file.read()[offset:].decode(errors="replace"))
-
-
-def _frames(text: str) -> tuple[Frame, ...]:
+def frames_in(text: str) -> tuple[Frame, ...]:
     found = reversed(_FRAME.findall(text))
     return tuple(Frame(file, int(line), name) for file, line, name in found)
 
@@ -83,5 +62,5 @@ def _parse(text: str, thread: int | None) -> tuple[Frame, ...]:
     wanted = "Current thread" if thread is None else f"0x{thread:016x}"
     for block in reversed(text.split("\n\n")):
         if wanted in block:
-            return _frames(block[block.rindex(wanted) :])
+            return frames_in(block[block.rindex(wanted) :])
     return ()

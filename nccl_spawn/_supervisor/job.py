@@ -90,6 +90,7 @@ class Job:
             self.state.rules, self._loop, relayed, self.jobs_socket.label, store
         )
         self.keep_guardian(attempt.guardian)
+        self._console.is_shared = True
         self.turn(0)
         while self.state.launching:
             self._handle(attempt.launch(self._front.start_rank))

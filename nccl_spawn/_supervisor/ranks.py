@@ -7,14 +7,13 @@ from contextlib import suppress
 
 from .._policy import actions as a
 from .._policy import events as e
-from .._policy.state import CpuUse
+from .._policy.state import Use, Worker
 from .._protocol.paces import Pace
 from .._protocol.step_counter import PENDING, StepCounter
-from .._system.process import Process, ancestors, stat_fields
+from .._system.process import Process, ancestors, read, stat_fields
 from .._system.signals import NUDGE
 from .._system.sweep import send_to_all
 from .._system.tree import Tree
-from .inspection import LoaderDumps
 from .rank_process import RankProcess
 
 
@@ -26,12 +25,20 @@ def _send_to_group(group: int, signums: Iterable[int]) -> bool:
     return False
 
 
+def _use_of(pid: int) -> Use | None:
+    if not (fields := stat_fields(pid)):
+        return None
+    seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    moved = sum(map(int, read(pid, "io").split()[1:4:2]))
+    return Use(seconds, moved, fields[0] in b"Tt", fields[0] == b"D")
+
+
 class Ranks:
     def __init__(self, size: int, tree: Tree, post: Callable[[e.Event], None]) -> None:
         self._tree, self._post = tree, post
         self.counter = StepCounter.create(size)
         self.processes: dict[int, RankProcess] = {}  # by local rank, while it is in this world
-        self._loader_dumps: dict[int, LoaderDumps] = {}
+        self._read_workers: Callable[[], dict[int, tuple[Worker, ...]]] = dict
 
     def paces(self) -> list[Pace]:
         return [Pace.read(self.counter.fd, index) for index in self.processes]
@@ -49,9 +56,25 @@ class Ranks:
                 self.counter.publish(call)
             case a.Send() | a.Tell() | a.Nudge() | a.Kill() if action.rank in self.processes:
                 self._reach(action, self.processes[action.rank], launched)
-            case a.Dump() | a.DumpLoaders() | a.ReadDump() | a.Sample():
-                if rank := self.processes.get(action.rank):
-                    self._inspect(action, rank)
+            case a.Dump() | a.ReadDump() | a.Sample() if action.rank in self.processes:
+                self._inspect(action, self.processes[action.rank])
+            case a.AskWorkers(ranks, by_signal):
+                from .workers import AskedWorkers
+
+                named = {i: each.process.pid for i, each in self.processes.items() if i in ranks}
+                self._read_workers = AskedWorkers(named, self._tree.members(), by_signal).answers
+            case a.ReadWorkers():
+                answers, self._read_workers = self._read_workers, dict
+                self._post(e.WorkersSeen(answers()))
+            case a.Measure(pids, is_scan):
+                everyone = {
+                    *pids,
+                    *(each.pid for each in (self._tree.members() if is_scan else ())),
+                }
+                uses = {pid: use for pid in everyone if (use := _use_of(pid))}
+                self._post(
+                    e.Measured(dict(zip(self.processes, self.paces(), strict=True)), uses, is_scan)
+                )
 
     def _reach(self, action: a.Action, rank: RankProcess, launched: Collection[int]) -> None:
         process = rank.process
@@ -83,18 +106,10 @@ class Ranks:
             send_to_all((each for each in rest if is_for_all or each.catches(signums[0])), *signums)
 
     def _inspect(self, action: a.Action, rank: RankProcess) -> None:
-        pid = rank.process.pid
         match action:
             case a.Dump():
                 rank.dump.ask(rank.process)
-            case a.DumpLoaders(index):
-                members = self._tree.members().items()
-                workers = (each for each, now in members if pid in (now.session, now.parent))
-                self._loader_dumps[index] = LoaderDumps(workers)
             case a.ReadDump(index):
                 self._post(e.Dumped(index, rank.dump.answer()))
-                if dumps := self._loader_dumps.pop(index, None):
-                    self._post(e.LoadersDumped(index, tuple(dumps.answers())))
-            case a.Sample(index) if fields := stat_fields(pid):
-                seconds = sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK")
-                self._post(e.Sampled(index, CpuUse(seconds, fields[0] in b"Tt")))
+            case a.Sample(index) if use := _use_of(rank.process.pid):
+                self._post(e.Sampled(index, use))

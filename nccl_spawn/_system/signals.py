@@ -11,9 +11,8 @@ END_LOADER = signal.SIGWINCH
 # To a rank's main thread: from its watchdog, or from the supervisor before an abort.
 # To a helper: there has been a Ctrl-C.
 NUDGE = signal.SIGRTMAX - 1
-# Makes faulthandler write the stacks of a rank whose GIL is held.
+# Makes faulthandler write the stacks of a rank or a worker whose GIL is held.
 DUMP = signal.SIGRTMAX - 2
-LOADER_DUMP = "nccl_spawn stacks"  # the file to which a data loader's worker writes them
 
 
 def name(signum: int) -> str:

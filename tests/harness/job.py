@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ SANDBOXED = "JOB_ALONE_IN_SANDBOX" in os.environ and os.getpid() == 1  # see kee
 INHERITED_PATH = os.environ.get("PYTHONPATH")  # where the package is, if it is not installed
 # Lines that come and go with the machine's resolver and its load.
 NOISE = ["hostname of the client socket", "waiting for the other nodes"]
+STANDSTILL = r"(?s)nccl_spawn: standstill: .*?The job is left as it is\.\n"
 
 
 def told(job, rank=None):
@@ -88,8 +90,13 @@ class Job:
         return self._read("out")
 
     @property
+    def standstills(self):
+        return re.findall(STANDSTILL, self._read("err"))
+
+    @property
     def err(self):
-        lines = self._read("err").splitlines(keepends=True)
+        """Without those: on a busy machine, a job may wait that long for its test."""
+        lines = re.sub(STANDSTILL, "", self._read("err")).splitlines(keepends=True)
         return "".join(line for line in lines if not any(text in line for text in NOISE))
 
     @property
@@ -135,6 +142,9 @@ class Job:
     def wait_for_output(self, text):
         self.until(lambda: text in self.out + self.err, repr(text))
         return self
+
+    def standstill(self):
+        return self.until(lambda: self.standstills, "a standstill")[0]
 
     def release(self):
         """Let ranks that wait in events.gate() go on."""
@@ -195,7 +205,7 @@ class Job:
         until(emptied, "the job's processes to die", 30)
 
     def __repr__(self):
-        lines = [f"status {self.status}", self.out[-1500:], self.err[-5000:]]
+        lines = [f"status {self.status}", self.out[-1500:], self._read("err")[-5000:]]
         lines += [str(event) for event in self.events()[-16:]]
         for process in self.processes()[:20]:
             with suppress(psutil.Error):

@@ -42,9 +42,10 @@ def test_no_rank_is_looked_at_while_one_runs():
     assert not story.told(0, m.Look) and not story.told(1, m.Look)
 
 
-def test_a_job_that_moves_lets_the_supervisor_sleep():
-    story = Story([*ready(0, 1), says(1, 0, m.Pulse())], seconds=2)
-    assert patience(story.state, 2) is None
+def test_a_job_with_no_group_lets_the_supervisor_sleep_and_one_that_moves_lets_it_nap():
+    assert patience(Story([says(0, 0, m.Ready(1))], seconds=2).state, 2) is None
+    story = Story([*ready(0, 1), says(1, 0, m.Pulse())], seconds=2.4)
+    assert patience(story.state, 2.4) > 2
 
 
 def test_a_deadlock_is_told_once_and_stops_nothing():
@@ -90,7 +91,8 @@ def test_a_stall_is_told_once_for_each_place_and_signals_no_rank():
     stalls = shown(story, "stall")
     assert [each.hang.waits[0].where for each in stalls.values()] == ["train.py:3", "train.py:9"]
     assert STALL_AFTER <= min(stalls) < STALL_AFTER + 2
-    assert not story.of_kind(a.Dump | a.DumpLoaders | a.Send | a.Nudge)
+    assert not story.of_kind(a.Dump | a.Send | a.Nudge)
+    assert not any(each.by_signal for each in story.of_kind(a.AskWorkers))
 
 
 def test_node_zero_judges_all_nodes_and_its_verdict_crosses_the_wire():

@@ -1,6 +1,7 @@
 """Runs seeded jobs that have a planted deadlock, and honest ones with long waits.
 
 Even seeds are planted: the verdict must name the ranks and lines that policy/programs.py predicts.
+On NCCL, which may buffer a send, a standstill that names them will do.
 Odd seeds are honest: they must end by themselves. Every third pair runs on simulated NCCL.
 """
 
@@ -22,6 +23,8 @@ from policy import programs
 BATCH = 8  # jobs that one caller starts in turn, to spare the imports of torch
 PAUSES = ["sleeps", "computes", "holds_the_gil", "is_paused", "is_at_a_prompt"]
 TOGETHER = ["thread_rescues", "crosses_asynchronously", "reduces_slowly"]
+ON_NCCL = ["side_stream", "side_stream_and_cpu", "read_on_a_side_stream", "coalesced"]
+ON_NCCL += ["functional_send", "functional_crosswise"]
 
 
 class Plan(NamedTuple):
@@ -50,8 +53,10 @@ def script(plan):
     random, first_lines = Random(-plan.seed), []
     lines = ["from planted import *", f"groups = prepare({plan.groups})"]
     lines += ["idle_threads()"] * (random.random() < 0.3)
-    is_together = not plan.is_planted and random.random() < 0.4
-    lines += [f"{random.choice(TOGETHER)}()"] * is_together
+    ways = [f"{each}()" for each in TOGETHER]
+    ways += [f"slow_kernels.run({each!r})" for each in ON_NCCL if plan.backend == "nccl"]
+    is_together = not plan.is_planted and random.random() < 1 - 1.8 / len(ways)
+    lines += [random.choice(ways)] * is_together
     slow = None if plan.is_planted or is_together else random.randrange(len(plan.model.program))
     for rank, steps in enumerate(plan.model.program):
         lines.append(f"if rank() == {rank}:")
@@ -77,7 +82,7 @@ def _line(plan, step):
     return f"works.append({call})" if step.is_async else call
 
 
-def check(plan, first_lines, cause):
+def check(plan, first_lines, cause, is_explained):
     """Return what is wrong, or None."""
     model, ranks = plan.model, range(len(first_lines))
     if not plan.is_planted:
@@ -86,7 +91,7 @@ def check(plan, first_lines, cause):
     done = set(filter(model.is_done, ranks))
     if cause["kind"] == "failure" and plan.backend == "gloo":  # a rank's end closes its connections
         return None if cause["rank"] in done else "wrong rank"
-    if not cause.get("deadlock"):
+    if not cause.get("deadlock") and not (is_explained and plan.backend == "nccl"):
         return "missed"
     waits = {rank: wait for wait in cause["waits"] for rank in wait["ranks"]}
     if set(waits) != set(ranks) - done:
@@ -124,7 +129,8 @@ def run(plans, sim=None):
         problems = []
         for plan, (path, text, first_lines) in zip(plans, written, strict=True):
             cause = json.loads(path.with_suffix(".json").read_text())["cause"]
-            problem = check(plan, first_lines, cause)
+            is_explained = any(f"{path.name}:" in each for each in job.standstills)
+            problem = check(plan, first_lines, cause, is_explained)
             problems.append(problem and f"{problem}: seed {plan.seed}\n{text}{cause}")
         return problems
 

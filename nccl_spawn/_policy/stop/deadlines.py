@@ -36,6 +36,9 @@ def late_for(state: State, rank: RankState) -> float:
     """In a world's own stop its peers may have had no signal, and so never give a proof."""
     if (since := _began_for(state, rank)) is None:
         return float("inf")
+    sighting = rank.progress.sighting
+    if sighting and sighting.entrance and rank.signalled_at and stops.is_unaware(state, rank):
+        return since  # our exception is due in init_process_group, which so can no longer succeed
     is_held = state.stop and not state.stop.binds and stops.is_unaware(state, rank)
     return since + min(BEFORE_LATE * grace(state), UNTAKEN if is_held else float("inf"))
 

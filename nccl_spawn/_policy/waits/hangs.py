@@ -21,7 +21,7 @@ def on_message(state: State, index: int, message: object, now: float) -> State:
     rank = state.ranks[index]
     match message:
         case m.Joined():
-            rank = rank._replace(joined=True, left=None, moved_at=now + _UNHEARD)
+            rank = rank._replace(has_begun=True, joined=True, left=None, moved_at=now + _UNHEARD)
         case m.Left():
             rank = rank._replace(left=message, moved_at=now)
         case m.Pulse(idle, wait_number, blocked, where):
@@ -30,7 +30,11 @@ def on_message(state: State, index: int, message: object, now: float) -> State:
                     wait_number=wait_number, seen=m.Seen(), is_steady=False, looks=0
                 )
                 rank = rank._replace(blocked_since=now - blocked, blocked_at=where)
+            if wait_number and not rank.has_begun:  # in init_process_group
+                rank = rank._replace(has_begun=True, began_at=now - blocked)
             rank = rank._replace(moved_at=now + _UNHEARD if idle is None else now - idle)
+        case m.Debugging(False):
+            return state._replace(watch=state.watch._replace(resumed_at=now))
         case m.Seen(sighting, wait_number):
             is_steady = (
                 sighting is not None and wait_number == rank.wait_number and message == rank.seen
@@ -48,11 +52,11 @@ def is_gone(rank: RankState) -> bool:
 def parting(rank: RankState) -> Sighting | None:
     """What a rank had done when it ended its groups, if that is known."""
     if rank.left:
-        return rank.left.sighting._replace(operations=(), behind=())
+        return rank.left.sighting._replace(operations=(), behind=(), history={})
     return Sighting() if rank.ready and not rank.joined else None
 
 
-def _is_watching(state: State) -> bool:
+def is_watching(state: State) -> bool:
     is_placed = state.phase in ("running", "sweeping", "concluding")
     return is_placed and not state.stop and not state.launching
 
@@ -60,7 +64,7 @@ def _is_watching(state: State) -> bool:
 def _is_still(state: State) -> bool:
     ranks = state.ranks
     is_still = all(is_gone(rank) or (rank.wait_number and rank.answers) for rank in ranks)
-    return is_still and _is_watching(state) and state.failed_at is None
+    return is_still and is_watching(state) and state.failed_at is None
 
 
 def _next_look(rank: RankState) -> float | None:
@@ -80,7 +84,7 @@ def look(state: State, now: float) -> Result:
 
 
 def judge(state: State, now: float) -> Result:
-    if not _is_watching(state):
+    if not is_watching(state):
         return state, ()
     watch, own = state.watch, _own_standings(state, now)
     if [each[:2] for each in own] != [each[:2] for each in watch.own]:
@@ -117,15 +121,17 @@ def _judged(watch: HangWatch, others: dict[int, tuple[Standing, ...]], now: floa
 
 
 def untold_deadlock(state: State) -> Hang | None:
-    found = state.watch.deadlock if _is_watching(state) else None
+    found = state.watch.deadlock if is_watching(state) else None
     return found if found and (found.wait_numbers, found.gone) != state.watch.told else None
 
 
 def _idle_from(state: State) -> float | None:
     """When this node's ranks will have been idle for the hang timeout."""
     limit = state.rules.settings.hang_timeout
-    moves = [rank.moved_at for rank in state.ranks if rank.joined]
-    return max(moves) + limit if limit and moves else None
+    moves = [max(rank.moved_at, rank.began_at) for rank in state.ranks if rank.has_begun]
+    if any(rank.alive and rank.debugging for rank in state.ranks):
+        return float("inf") if limit else None
+    return max(*moves, state.watch.resumed_at) + limit if limit and moves else None
 
 
 def is_idle(state: State, now: float) -> bool:
@@ -133,7 +139,7 @@ def is_idle(state: State, now: float) -> bool:
 
 
 def is_past_hang_timeout(state: State, now: float) -> bool:
-    if not _is_watching(state) or _idle_from(state) is None or not is_idle(state, now):
+    if not is_watching(state) or _idle_from(state) is None or not is_idle(state, now):
         return False
     nodes = stops.awaited_nodes(state)
     is_closing = state.closing and all(state.others[node].closing for node in nodes)
@@ -141,7 +147,7 @@ def is_past_hang_timeout(state: State, now: float) -> bool:
 
 
 def _stalls_at(state: State) -> dict[int, float]:
-    if not _is_watching(state) or state.watch.deadlock:
+    if not is_watching(state) or state.watch.deadlock:
         return {}
     return {
         index: rank.blocked_since + STALL_AFTER
@@ -161,7 +167,7 @@ def take_stalls(state: State, now: float) -> tuple[State, bool]:
 
 
 def next_deadline(state: State, now: float) -> float | None:
-    if not _is_watching(state):
+    if not is_watching(state):
         return None
     looks = map(_next_look, state.ranks) if _is_still(state) else ()
     idle = _idle_from(state)

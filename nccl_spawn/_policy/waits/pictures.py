@@ -5,14 +5,15 @@ One is taken at a time, and whatever asks meanwhile shares it. So a kill waits n
 nodes' parts too.
 """
 
-from ..._protocol.messages import Frame, Inspect, Stack
+from ..._protocol import frames
+from ..._protocol.messages import Inspect, Stack
 from ..._protocol.writers import is_in_a_save
-from ..actions import Action, Dump, DumpLoaders, ReadDump, Result, Sample, Show, Tell
-from ..events import LoadersDumped, Sampled
+from ..actions import Action, AskWorkers, Dump, ReadDump, ReadWorkers, Result, Sample, Show, Tell
+from ..events import Measured, Sampled, WorkersSeen
 from ..outcome import Cause
 from ..state import Inspection, Occasion, RankView, State
 from ..stop import stops
-from . import hangs, rank_views
+from . import hangs, rank_views, standstill
 from .verdicts import Hang
 
 ANSWER_WAIT = 0.25
@@ -21,7 +22,7 @@ SAMPLE_WAIT = 1.0  # in a stall, between two readings of the ranks' CPU time
 NODES_WAIT = 1.0
 _ON_OFFER = 3.0  # our part of another node's picture. It makes all our news larger meanwhile
 # A stall may be a healthy job, which gets no signal from us.
-_STALLS = {"stall", "stall elsewhere"}
+_STALLS = {"stall", "standstill", "stall elsewhere"}
 _GENTLE = {*_STALLS, "glance"}
 _VISITS = {"visit", "glance"}
 _ELSEWHERE = {"elsewhere", "stall elsewhere"}
@@ -43,8 +44,10 @@ def take(state: State, occasion: Occasion, now: float) -> Result:
     asked = {index for index in _answering(state) if not state.ranks[index].asked}
     ranks = (r._replace(asked=True) if i in asked else r for i, r in enumerate(state.ranks))
     state = state._replace(ranks=tuple(ranks), inspection=Inspection(occasions, now, {}, number))
-    samples = map(Sample, _answering(state)) if occasion in _STALLS else ()
-    return state, (*(Tell(index, Inspect()) for index in sorted(asked)), *samples)
+    actions: list[Action] = [Tell(index, Inspect()) for index in sorted(asked)]
+    if occasion in _STALLS:
+        actions += [*map(Sample, _answering(state)), AskWorkers(tuple(_answering(state)), False)]
+    return state, tuple(actions)
 
 
 def add(state: State, index: int, stack: Stack) -> State:
@@ -55,11 +58,13 @@ def add(state: State, index: int, stack: Stack) -> State:
     return state
 
 
-def on_event(state: State, event: Sampled | LoadersDumped, now: float) -> State:
+def on_event(state: State, event: Sampled | WorkersSeen | Measured, now: float) -> State:
+    if isinstance(event, Measured):
+        return standstill.on_measured(state, event, now)
     if (running := state.inspection) is None:
         return state
-    if isinstance(event, LoadersDumped):
-        running = running._replace(loaders={**running.loaders, event.rank: event.stacks})
+    if isinstance(event, WorkersSeen):
+        running = running._replace(workers=event.workers)
     else:
         samples = (*running.samples.get(event.rank, ()), (now, event.use))
         running = running._replace(samples={**running.samples, event.rank: samples})
@@ -68,8 +73,9 @@ def on_event(state: State, event: Sampled | LoadersDumped, now: float) -> State:
 
 def advance(state: State, now: float) -> Result:
     state, has_stalled = hangs.take_stalls(state, now)
+    state, stands_still = standstill.take_if_due(state)
     actions: list[Action] = []
-    for occasion in _occasions(state, has_stalled, now):
+    for occasion in _occasions(state, has_stalled, stands_still, now):
         state, questions = take(state, occasion, now)
         actions += questions
     if now >= (offer_ends(state) or float("inf")):
@@ -82,7 +88,7 @@ def offer_ends(state: State) -> float | None:
     return state.picture.at + _ON_OFFER if state.picture.views else None
 
 
-def _occasions(state: State, has_stalled: bool, now: float) -> list[Occasion]:
+def _occasions(state: State, has_stalled: bool, stands_still: bool, now: float) -> list[Occasion]:
     askers = [view for view in state.others.values() if view.wanted > state.picture.served]
     due: dict[Occasion, object] = {
         "kill": _doomed(state),
@@ -90,6 +96,7 @@ def _occasions(state: State, has_stalled: bool, now: float) -> list[Occasion]:
         "deadlock": hangs.untold_deadlock(state),
         "hang": hangs.is_past_hang_timeout(state, now),
         "stall": has_stalled,
+        "standstill": stands_still,
         "elsewhere": any(not view.gentle for view in askers),
         "stall elsewhere": any(view.gentle for view in askers),
     }
@@ -120,15 +127,16 @@ def _advance(state: State, now: float) -> Result:
         samples = not _STALLS.isdisjoint(running.occasions)
         if waited >= (SAMPLE_WAIT if samples else ANSWER_WAIT * bool(silent)):
             running = running._replace(stage="reading", silent=frozenset(silent))
-            actions += map(Sample, _answering(state) if samples else ())
+            actions += [*map(Sample, _answering(state)), ReadWorkers()] * samples
     elif running.stage == "asking" and (not silent or waited >= ANSWER_WAIT):
         # faulthandler needs no GIL. It is the second choice, as it can crash a busy thread.
         running = running._replace(stage="dumping", silent=frozenset(silent), began=now)
-        actions += [*map(Dump, silent), *map(DumpLoaders, _loading(running))]
+        actions += map(Dump, silent)
+        actions += [AskWorkers(asked, True)] if (asked := _with_workers(running)) else []
         running = running if actions else running._replace(stage="reading")
     elif running.stage == "dumping" and waited >= DUMP_WAIT:
         running = running._replace(stage="reading")
-        actions += map(ReadDump, dict.fromkeys([*silent, *_loading(running)]))
+        actions += [*map(ReadDump, silent), ReadWorkers()]
     state = state._replace(inspection=running)
     # A stop or a kill may follow, so a world's stacks come first.
     is_early = any(world.inspection for world in state.live_worlds.values())
@@ -137,14 +145,10 @@ def _advance(state: State, now: float) -> Result:
     return _complete(state, running, now)
 
 
-def _loading(running: Inspection) -> list[int]:
-    """The ranks that may be waiting for their data loaders' workers."""
+def _with_workers(running: Inspection) -> tuple[int, ...]:
+    """The ranks that may be waiting for theirs."""
     stacks = {} if "kill" in running.occasions else running.stacks
-    return [i for i, stack in stacks.items() if any(map(_is_of_a_loader, stack.frames))]
-
-
-def _is_of_a_loader(frame: Frame) -> bool:
-    return frame.file.endswith("dataloader.py")
+    return tuple(i for i, stack in stacks.items() if frames.may_await_a_worker(stack.frames))
 
 
 def _complete(state: State, running: Inspection, now: float) -> Result:
@@ -171,7 +175,7 @@ def _of_whole_job(state: State, taken: Inspection, now: float) -> tuple[RankView
 def _for_visitors(state: State, taken: Inspection, now: float) -> Show:
     seen = _of_whole_job(state, taken, now)
     is_proven = bool(state.watch.deadlock) and not state.stop
-    return Show("visit", seen, rank_views.hang_in(seen)._replace(is_deadlock=is_proven))
+    return Show("visit", seen, rank_views.hang_in(seen, is_proven))
 
 
 def _occasion(state: State, taken: Inspection, now: float) -> Occasion | None:
@@ -182,6 +186,7 @@ def _occasion(state: State, taken: Inspection, now: float) -> Occasion | None:
         "deadlock": hangs.untold_deadlock(state),
         "hang": hangs.is_past_hang_timeout(state, now),
         "asked": True,
+        "standstill": standstill.holds(state),
         "stall": not state.stop and not state.watch.deadlock,
     }
     if state.stop and state.stop.reason == "remote":  # that node saw the same, a moment sooner
@@ -194,11 +199,14 @@ def _show(state: State, taken: Inspection, now: float) -> Result:
         return state, ()
     seen = (rank_views.own if occasion == "kill" else _of_whole_job)(state, taken, now)
     is_current = not state.stop or occasion in ("timeout", "deadlock", "hang")
-    hang, proven = rank_views.hang_in(seen), state.watch.deadlock if is_current else None
+    proven = state.watch.deadlock if is_current else None
+    hang = rank_views.hang_in(seen, bool(proven))
     if occasion == "stall":
         return _show_stalls(state, seen, hang)
-    if proven:  # the picture has the longer times
-        hang = proven if occasion == "deadlock" else hang._replace(is_deadlock=True)
+    if occasion == "standstill":
+        return _show_standstill(state, seen, hang)
+    if proven:  # the picture has the longer times, and the history
+        hang = proven._replace(out_of_step=hang.out_of_step) if occasion == "deadlock" else hang
         state = state._replace(watch=state.watch._replace(told=(proven.wait_numbers, proven.gone)))
     is_news = any(not each.end for each in seen) and not state.is_shown_by_worlds
     actions: list[Action] = [Show(occasion, seen, hang)] * is_news
@@ -219,6 +227,17 @@ def _show(state: State, taken: Inspection, now: float) -> Result:
         state, begun = stops.begin_for(state, cause, now)
         actions += begun
     return state, tuple(actions)
+
+
+def _show_standstill(state: State, seen: tuple[RankView, ...], hang: Hang) -> Result:
+    places = frozenset(frames.where(each.stack.frames) for each in seen if each.stack)
+    if places in state.stillness.told:
+        return state, ()
+    state = state._replace(
+        stillness=state.stillness._replace(told=state.stillness.told | {places}),
+        watch=state.watch._replace(stalls=state.watch.stalls | places),
+    )
+    return state, (Show("standstill", seen, hang),)
 
 
 def _show_stalls(state: State, seen: tuple[RankView, ...], hang: Hang) -> Result:

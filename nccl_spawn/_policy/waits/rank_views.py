@@ -10,10 +10,8 @@ from ..._protocol.sightings import Operation
 from .. import blame
 from ..outcome import RankEnd
 from ..state import Inspection, RankView, State
-from . import hangs, verdicts
+from . import hangs, standstill, verdicts
 from .verdicts import Hang, Standing, Wait
-
-_BUSY = 0.05  # of a core. A rank that only waits in Gloo takes about a fifth of that
 
 
 def own(state: State, taken: Inspection, now: float) -> tuple[RankView, ...]:
@@ -26,14 +24,16 @@ def _view_of(state: State, index: int, taken: Inspection, end: RankEnd, now: flo
     sighting = stack and stack.sighting
     if hangs.is_gone(rank) or (rank.left and sighting and not sighting.operations):
         sighting = hangs.parting(rank)
+        if sighting and rank.left:
+            sighting = sighting._replace(history=rank.left.sighting.history)
     waited = now - rank.blocked_since if rank.wait_number else 0
     seen = Seen(sighting, handled=stack and stack.handled)
     return RankView(
         Standing(end.rank, seen, waited, hangs.is_gone(rank)),
         stack and stack._replace(sighting=None, handled=None),
         index in taken.silent,
-        None if rank.alive else end._replace(traceback="", stack=(), parting=None),
-        taken.loaders.get(index, ()),
+        None if rank.alive else end._replace(traceback="", stack=(), parting=None, found=()),
+        taken.workers.get(index, ()),
         _activity(taken, index),
     )
 
@@ -43,7 +43,7 @@ def _activity(taken: Inspection, index: int) -> str:
     if len(samples) < 2:
         return ""
     (began, first), (ended, last) = samples[0], samples[-1]
-    is_busy = last.seconds - first.seconds > _BUSY * (ended - began)
+    is_busy = last.seconds - first.seconds > standstill.BUSY * (ended - began)
     return "stopped" if last.is_stopped else "busy" if is_busy else "idle"
 
 
@@ -57,10 +57,20 @@ def of_others(state: State, number: int) -> Iterator[RankView]:
                 yield RankView(Standing(end.rank, Seen(end.parting), gone=True), end=end)
 
 
-def hang_in(views: tuple[RankView, ...]) -> Hang:
+def hang_in(views: tuple[RankView, ...], is_proven: bool) -> Hang:
     silent = (each.standing for each in views if each.silent)
     suspects = tuple(each.rank for each in silent if not each.gone)
-    return verdicts.describe([each.standing for each in views], suspects)
+    standings = [each.standing if is_proven else _unbuffered(each.standing) for each in views]
+    return verdicts.describe(standings, suspects)._replace(is_deadlock=is_proven)
+
+
+def _unbuffered(standing: Standing) -> Standing:
+    """A proof must allow that NCCL has buffered a send. In a blocked rank it likely has not."""
+    if not ((sighting := standing.seen.sighting) and sighting.blocked):
+        return standing
+    sends = (op._replace(needs="peer") if op.is_message else op for op in sighting.operations)
+    sighting = sighting._replace(operations=tuple(sends))
+    return standing._replace(seen=standing.seen._replace(sighting=sighting))
 
 
 def unexplained(views: tuple[RankView, ...], hang: Hang) -> list[Wait]:

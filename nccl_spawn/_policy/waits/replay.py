@@ -198,7 +198,8 @@ class _Replay:
         parts = {rank: self.ranks[rank].operations[i] for rank, i in meeting.parts.items()}
         rank, first = next(iter(parts.items()))
         if first.name == INIT:
-            meeting.absent = self._latecomers if self._is_whole_job(first.group) else ()
+            if self._is_whole_job(first.group):
+                meeting.absent, meeting.camps = self._latecomers, self._by_port(parts)
             return
         if first.name == NEW_GROUP:
             meeting.absent = self._yet_to_make(first.group, self.ranks[rank])
@@ -223,6 +224,16 @@ class _Replay:
             natives = [rank for rank, after, last in group.native if after < first.number <= last]
             camps |= {NATIVE: natives} if natives else {}
         meeting.camps = camps if len(camps) > 1 else {}
+
+    def _by_port(self, ranks: Iterable[int]) -> dict[object, list[int]]:
+        """If those differ, and each rank has taken its own seat and so needs all the others."""
+        camps: dict[object, list[int]] = defaultdict(list)
+        for rank in ranks:
+            entrance = self.ranks[rank].entrance
+            if not (entrance and entrance.seat == rank and entrance.place.startswith("port ")):
+                return {}
+            camps[entrance.place].append(rank)
+        return camps if len(camps) > 1 else {}
 
     def _yet_to_make(self, key: GroupKey, own: Sighting) -> tuple[int, ...]:
         def has_come(each: Sighting) -> bool:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ..._protocol.messages import Seen
 from ..._protocol.sightings import Handled, Operation, Sighting
-from . import proof, replay
+from . import out_of_step, proof, replay
+from .out_of_step import OutOfStep
 
 
 class Standing(NamedTuple):
@@ -37,6 +38,7 @@ class Hang(NamedTuple):
     gone: tuple[int, ...] = ()  # the awaited ranks that have finished
     handling: tuple[tuple[int, Handled], ...] = ()  # by rank
     wait_numbers: tuple[int, ...] = ()  # tell a deadlock from the next one at the same place
+    out_of_step: OutOfStep | None = None
 
     @property
     def culprit(self) -> int | None:
@@ -59,6 +61,7 @@ def describe(standings: list[Standing], suspects: tuple[int, ...] = ()) -> Hang:
         waits,
         gone=tuple(sorted(rank for rank in awaited if by_rank[rank].gone)),
         handling=tuple((rank, each) for rank, each in handled if each),
+        out_of_step=out_of_step.find(sightings, [wait.operation.group for wait in waits]),
     )
 
 

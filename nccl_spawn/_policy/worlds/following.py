@@ -76,6 +76,7 @@ def _view_of(job: State, number: int, generation: int) -> NodeView:
     is_current = node.stop or node.end or not job.stop  # else word of its world may be on its way
     has_passed = node.end or any(each > generation for each in node.worlds)
     absent = NodeView(steps=0, marked=ANY, pictured=ANY, end=Outcome() if has_passed else None)
+    absent = absent._replace(still=node.still)
     return node.worlds.get(generation, absent if is_current else absent._replace(steps=None))
 
 

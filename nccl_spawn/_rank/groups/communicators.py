@@ -126,6 +126,11 @@ def counts() -> Counts:
     }
 
 
+def timeouts() -> dict[GroupKey, Any]:
+    keyed = (each for group in groups() for each in keys(group).items())
+    return {key: getattr(getattr(each, "options", None), "_timeout", None) for key, each in keyed}
+
+
 def all_counts() -> list[int]:
     """Cheaper than counts(), and of every backend."""
     return list(map(count, backends(groups())))

@@ -43,7 +43,7 @@ def install(module: Any) -> None:
             held[graph] = {b: b.count() - count for b, count in books.items() if b.count() > count}
             for book, collectives in held[graph].items():  # torch counts them now, and not later
                 book.surplus += collectives
-                book.is_in_graphs = True
+                book.is_renumbered = True
             gpu_work.after_capture(graph, counts != _counts())
 
     @wraps(replay)

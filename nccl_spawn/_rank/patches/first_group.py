@@ -9,6 +9,7 @@ from typing import Any
 
 from ..._protocol.door import Address
 from ..._protocol.messages import CURRENT_TEST, Knock
+from .. import rendezvous
 from ..reroute import reroute, unwrapped
 
 Variables = Mapping[str, str | None]
@@ -33,25 +34,8 @@ def _init(at_first: Variables, original: Callable[..., Any], /, *args: Any, **kw
 
 
 def _knock(child: int, given: dict[str, Any], at_first: Variables) -> Knock:
-    from urllib.parse import parse_qsl, urlparse
-
-    store, url = given.get("store"), urlparse(given.get("init_method") or "env://")
-    found = {name: os.environ.get(name.upper(), -1) for name in ("rank", "world_size")}
-    found |= dict(parse_qsl(url.query))
-    found |= {name: given[name] for name in found if given.get(name, -1) != -1}
-    seat, size = int(found["rank"]), int(found["world_size"])
+    seat, size, place = rendezvous.of_call(given)
     if given.get("backend") == "fake" or not 0 <= seat < size:
         return Knock(child, 0, 0, "")
-    if store is not None:
-        return Knock(child, seat, size, _name_of(store))
-    if url.scheme != "env":
-        return Knock(child, seat, size, str(url.port or url.path))
     is_given = at_first == {"MASTER_PORT": os.environ.get("MASTER_PORT"), "WORLD_SIZE": str(size)}
-    return Knock(child, seat, size, os.environ.get("MASTER_PORT") or "env", is_given)
-
-
-def _name_of(store: Any) -> str:
-    """Ranks that share a store of no name most likely share their parent too."""
-    while inner := getattr(store, "underlying_store", None):
-        store = inner
-    return str(getattr(store, "port", None) or getattr(store, "path", None) or f"of {os.getppid()}")
+    return Knock(child, seat, size, place.name, is_given and place.is_by_variables)

@@ -7,7 +7,7 @@ from ..._protocol.messages import Joined
 from ..._system import descriptors
 from .. import current
 from ..groups import communicators, sockets
-from . import gpu_reads, other_aborts
+from . import gpu_reads, native_messages, other_aborts
 
 
 def install(c10d: Any) -> None:
@@ -30,6 +30,7 @@ def install(c10d: Any) -> None:
             sockets.note_group(str(name), descriptors.listed() - before)
             other_aborts.install_for_group(made[0])
         if is_first:
+            native_messages.install()
             rank.send(Joined())
         return made
 

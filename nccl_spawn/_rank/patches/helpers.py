@@ -12,7 +12,7 @@ from ..._system.pristine import thread
 
 _WORKERS = ("concurrent.futures.process", "multiprocessing.managers")  # and no daemons
 _SERVERS = ("from multiprocessing.forkserver ", "from multiprocessing.resource_tracker ")
-_FIND_US = f"import sys; sys.path.append({PACKAGE_ROOT!r})"
+FIND_US = f"import sys; sys.path.append({PACKAGE_ROOT!r})"
 _starting: dict[int, bool] = {}  # by thread: whether its new process is a helper
 
 
@@ -55,7 +55,7 @@ def install_for_spawn(module: Any) -> None:
         # What the fork server makes begins in that server's group.
         if is_helper or (is_helper is not None and "multiprocessing.forkserver" in sys.modules):
             move = by_name(f"_system.helper_group.{'leave' if is_helper else 'return_to'}")
-            data["nccl_spawn"] = Deferred(exec, _FIND_US, {}), Deferred(move, os.getpgrp())
+            data["nccl_spawn"] = Deferred(exec, FIND_US, {}), Deferred(move, os.getpgrp())
         return data
 
     module.get_preparation_data = get_data
@@ -68,7 +68,7 @@ def install_for_servers(module: Any) -> None:
 
     @wraps(original)
     def spawn(path: Any, args: Any, *more: Any) -> Any:
-        leave = f"{_FIND_US}; from nccl_spawn._system.helper_group import leave; sys.path.pop()"
+        leave = f"{FIND_US}; from nccl_spawn._system.helper_group import leave; sys.path.pop()"
         leave += f"; leave({os.getpgrp()}); "
         words = [leave + each if str(each).startswith(_SERVERS) else each for each in args]
         return original(path, words, *more)

@@ -4,19 +4,15 @@ A rank may need more batches before it can save, and a dead worker raises in it 
 worker is whatever asks torch for a worker's signal handlers, so other loaders' are covered too.
 """
 
-import faulthandler
-import os
 import signal
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
 from ..._system import helper_group
-from ..._system.descriptors import move_up
-from ..._system.signals import DUMP, END_LOADER, LOADER_DUMP, PASSED, STOPS
+from ..._system.signals import END_LOADER, PASSED, STOPS
 from .. import current
 
 MODULE = "torch.utils.data._utils.signal_handling"
@@ -63,16 +59,9 @@ def _replace_handlers(module: Any) -> bool:
         original()
         if threading.current_thread() is threading.main_thread():
             _shield()
-            _offer_stacks()
 
     module._set_worker_signal_handlers = set_handlers
     return True
-
-
-def _offer_stacks() -> None:
-    """The supervisor finds the file by its name."""
-    with suppress(AttributeError, OSError):
-        faulthandler.register(DUMP, move_up(os.memfd_create(LOADER_DUMP)), all_threads=False)
 
 
 def _shield() -> None:

@@ -13,6 +13,7 @@ from . import (
     batched_sends,
     checkpoint_save,
     cuda_graphs,
+    ddp_groups,
     debugger,
     destroy,
     group_sockets,
@@ -24,10 +25,17 @@ from . import (
     store,
     store_clients,
     update_count,
+    workers,
     writers,
 )
 
-_HIDDEN = ("first_group", "script_end", "store_clients", "update_count")  # from tracebacks
+_HIDDEN = (
+    "first_group",
+    "script_end",
+    "store_clients",
+    "update_count",
+    "ddp_groups",
+)  # from tracebacks
 _PATCHES: dict[str, list[Callable[[Any], None]]] = {
     communicators.C10D: [
         destroy.install,
@@ -43,10 +51,12 @@ _PATCHES: dict[str, list[Callable[[Any], None]]] = {
     DCP: [checkpoint_save.install],
     checkpoint_save.THREAD_MODULE: [checkpoint_save.install_for_thread],
     checkpoint_save.PROCESS_MODULE: [checkpoint_save.install_for_process],
+    ddp_groups.MODULE: [ddp_groups.install],
     cuda_graphs.MODULE: [cuda_graphs.install],
     loader_workers.MODULE: [loader_workers.install],
     "multiprocessing.process": [helpers.install_for_start],
-    "multiprocessing.spawn": [helpers.install_for_spawn],
+    **{name: [workers.install_for_spawn] for name in workers.MODULES},
+    "multiprocessing.spawn": [helpers.install_for_spawn, workers.install_for_spawn],
     "multiprocessing.util": [helpers.install_for_servers],
     "torch._dynamo.eval_frame": [signal_handlers.install_for_dynamo],
     "pdb": [debugger.install],

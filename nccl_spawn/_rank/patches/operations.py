@@ -13,6 +13,7 @@ from ..._protocol.sightings import BARRIER, RECV, SEND
 from ..reroute import hide_from_dynamo
 from ..waits import calls, ledger
 from ..waits.ledger import Method
+from ..waits.sites import Sites
 from . import other_aborts
 
 # By the name that we show: each method, and which argument has the size that all ranks must give.
@@ -59,7 +60,7 @@ def install(c10d: Any) -> None:
         _wrap(c10d.ProcessGroup, makers)
         _wrap(c10d.Work, {"wait": ledger.noting_waits})
         called = (each.__code__ for each in vars(ledger).values() if hasattr(each, "__code__"))
-        hide_from_dynamo((*calls.codes, *called))
+        hide_from_dynamo((*calls.codes, *called, Sites.find.__code__))
 
 
 class _Inherited:

@@ -33,6 +33,7 @@ class _UsersHandler:
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
         if rank := current.rank:
+            rank.tell_place(frame)
             dead_pipes.discard()
             rank.marks.catch_up()
             rank.pending.run_handler(partial(self.handler, signum, frame), signum, frame)
@@ -134,6 +135,7 @@ def _on_stop_signal(signum: int, frame: FrameType | None) -> None:
         signal.raise_signal(signum)
         return
     rank.pending.on_signal(signum, rank.cooperates)
+    rank.tell_place(frame)
     dead_pipes.discard()
     rank.marks.catch_up()
     rank.pending.deliver(frame)

@@ -1,6 +1,5 @@
 """Whether the main thread is blocked, and in what. Nothing here signals it or calls CUDA."""
 
-import os
 import sys
 import threading
 from collections.abc import Collection, Mapping
@@ -9,8 +8,9 @@ from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
-from ..._protocol.frames import module_of, outwards
-from ..._protocol.sightings import INIT
+from ..._protocol.frames import is_ours, module_of, outwards
+from ..._protocol.sightings import INIT, Entrance
+from .. import rendezvous
 from ..current import CurrentRank
 from ..groups import communicators
 from . import calls, ledger
@@ -61,7 +61,7 @@ class Block(NamedTuple):
     work: Any = None
     gpu: Literal["stream", "device"] | None = None
     native: bool = False  # perhaps Gloo collectives that native code has made
-    world: int = 0  # so many ranks, to make the first group
+    entrance: Entrance | None = None  # it makes the first group
     new_group: tuple[str, tuple[int, ...]] | None = None  # its name, and its members' seats
     # With none of these it is in torch.distributed, but we cannot tell whom it awaits.
 
@@ -73,7 +73,7 @@ def main_frame(rank: CurrentRank) -> FrameType | None:
 def polls(rank: CurrentRank) -> bool:
     """Whether it waits in a loop of ours, where Python runs but the script does not."""
     return bool(rank.draining_since) or (
-        not communicators.is_live(None) and bool(_world(main_frame(rank)))
+        not communicators.is_live(None) and bool(_entrance(main_frame(rank)))
     )
 
 
@@ -84,15 +84,15 @@ def block_of(rank: CurrentRank) -> Block | None:
     if rank.draining_since:
         return Block(gpu="device")
     if not communicators.is_live(None):
-        return Block(world=world) if (world := _world(top)) else None
+        return Block(entrance=entrance) if (entrance := _entrance(top)) else None
     if unreturned := calls.unreturned(top):
         return Block(calls=tuple(unreturned))
     if awaited := calls.awaited_work(top):
         return Block(work=awaited[0])
-    if rank.stopping and (new_group := _new_group(top)):
-        return Block(new_group=new_group)
-    module, callee = module_of(top), _callee(top.f_code, top.f_lasti)
-    if module.startswith(_READING) or callee is None or callee in _READS:
+    if made := new_group(top):
+        return Block(new_group=made)
+    module, name = module_of(top), callee(top.f_code, top.f_lasti)
+    if module.startswith(_READING) or name is None or name in _READS:
         gpu: Literal["stream", "device"] = "device" if _syncs_device(top) else "stream"
         has_nccl = any(book.is_nccl for book in ledger.books())
         block = Block(gpu=gpu if has_nccl else None, native=module.startswith(_COMMUNICATING))
@@ -105,11 +105,11 @@ def block_of(rank: CurrentRank) -> Block | None:
 def is_at_a_read(top: FrameType) -> bool:
     """Whether its call is one that reads from the GPU, or waits until that can be done."""
     is_torchs = module_of(top).startswith("torch.") and top.f_code.co_name == "synchronize"
-    return is_torchs or _callee(top.f_code, top.f_lasti) in _READS - {"cuda"}
+    return is_torchs or callee(top.f_code, top.f_lasti) in _READS - {"cuda"}
 
 
 def may_copy_in_place(top: FrameType) -> bool:
-    return _callee(top.f_code, top.f_lasti) in (None, "copy_", "_foreach_copy_")
+    return callee(top.f_code, top.f_lasti) in (None, "copy_", "_foreach_copy_")
 
 
 def call_name(rank: CurrentRank) -> str:
@@ -117,9 +117,10 @@ def call_name(rank: CurrentRank) -> str:
     if (top := main_frame(rank)) is None:
         return ""
     top = calls.outside(top)
-    torchs = takewhile(lambda frame: module_of(frame).startswith("torch."), outwards(top))
+    theirs = (frame for frame in outwards(top) if not is_ours(frame.f_code.co_filename))
+    torchs = takewhile(lambda frame: module_of(frame).startswith("torch."), theirs)
     names = [frame.f_code.co_name for frame in torchs if frame.f_code.co_name != "wrapper"]
-    return names[-1] if names else _callee(top.f_code, top.f_lasti) or "a read of the GPU"
+    return names[-1] if names else callee(top.f_code, top.f_lasti) or "a read of the GPU"
 
 
 def awaited_thread(rank: CurrentRank, top: FrameType | None, among: Collection[int]) -> int | None:
@@ -144,7 +145,7 @@ def _is_behind(awaited: Any, ident: int, tops: Mapping[int, FrameType]) -> bool:
     return getattr(awaited, "ident", None) == ident or any(each is awaited for each in futures)
 
 
-def _new_group(top: FrameType) -> tuple[str, tuple[int, ...]] | None:
+def new_group(top: FrameType | None) -> tuple[str, tuple[int, ...]] | None:
     for frame in takewhile(lambda each: module_of(each) == communicators.C10D, outwards(top)):
         if frame.f_code.co_name == "_new_process_group_helper":
             given = frame.f_locals
@@ -157,16 +158,16 @@ def _syncs_device(top: FrameType) -> bool:
     return is_torchs and top.f_code.co_name == "synchronize"
 
 
-def _world(top: FrameType | None) -> int:
+def _entrance(top: FrameType | None) -> Entrance | None:
     for frame in outwards(top):
         if frame.f_code.co_name == INIT and module_of(frame) == communicators.C10D:
-            given = frame.f_locals.get("world_size", -1)
-            return int(given if given > 0 else os.environ.get("WORLD_SIZE", 0))
-    return 0
+            seat, size, place = rendezvous.of_call(frame.f_locals)
+            return Entrance(seat, size, place.words) if size > 0 else None
+    return None
 
 
 @lru_cache(maxsize=16)
-def _callee(code: CodeType, offset: int) -> str | None:
+def callee(code: CodeType, offset: int) -> str | None:
     """The name of what is being called. None for an operator, such as the test of a tensor."""
     import dis
 

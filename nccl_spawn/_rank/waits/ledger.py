@@ -12,7 +12,6 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from types import CodeType
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -20,6 +19,7 @@ from ..._protocol.groups import UNCOUNTED, GroupKey
 from ..._protocol.sightings import RECV, SEND, UNKNOWN_SIZE
 from ..._system.pristine import thread, time
 from ..groups import communicators, gpu_work
+from .sites import Site, Sites
 
 _KEPT = 4096  # NCCL lets a rank queue about a thousand operations ahead
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
@@ -48,8 +48,11 @@ class Book:
         self.tried: Entry | None = None  # Gloo refuses a message to a rank that has left
         self.batch: list[Entry] | None = None
         self.threads = _Threads()
+        self.sites = Sites()
+        self.before_batch = 0  # its collectives
+        self.is_ddps = False
         self.is_uncounted = False  # a CUDA graph replays its messages, or we have missed one
-        self.is_in_graphs = False  # then NCCL's status has other numbers than we do
+        self.is_renumbered = False  # by a graph or a batch, so NCCL's status has other numbers
         self.counts_messages = key is not None and communicators.counts_messages(key)
 
 
@@ -65,11 +68,10 @@ class Call(NamedTuple):
     collectives: int  # the book's three numbers, before this call
     named: int
     transfers: int
-    code: CodeType | None  # of its caller, for NCCL
-    offset: int
+    site: Site | None  # None for Gloo's messages, whose thread waits right there
 
 
-Entry = tuple[Book, str, int, int | None, int, int, int, int, int, CodeType | None, int]
+Entry = tuple[Book, str, int, int | None, int, int, int, int, int, Site | None]
 Method = Callable[..., Any]
 # Entries that were handed over together and their Work; or no entries, for a wait for that Work.
 Line = tuple[tuple[Entry, ...], "ref[Any] | None", int]
@@ -79,7 +81,6 @@ replays = 0  # of CUDA graphs
 _books: dict[int, tuple[Book, Book, "ref[Any]"]] = {}  # by the group's id: for CPU and GPU tensors
 _stream: Callable[[], int] | None = None  # from the first use of NCCL
 _capturing = gpu_work.capturing.data  # type: ignore[attr-defined]
-_torchs_files: set[str] = set()
 
 
 def open_books(group: Any) -> tuple[Book, Book, "ref[Any]"]:
@@ -90,8 +91,6 @@ def open_books(group: Any) -> tuple[Book, Book, "ref[Any]"]:
         for book in books.pop(number)[:2]:
             book.key, book.count = None, int
 
-    for module in (communicators.C10D, "torch.distributed.c10d_logger"):
-        _torchs_files.add(getattr(sys.modules.get(module), "__file__", ""))
     made = {k.backend: Book(k, backend, group) for k, backend in communicators.keys(group).items()}
     other = next(iter(made.values()), None) or Book()
     own = made.get("gloo", other), made.get("nccl", other), ref(group, close)
@@ -140,35 +139,21 @@ def noting(name: str, sized: int | None, original: Method) -> Method:
             if book is not on_gpu and first.device.type == "cuda":
                 book = on_gpu
             size = UNKNOWN_SIZE if sized is None else first.nbytes
-            peer, tag, message, code, offset, stream = None, 0, 0, None, 0, 0
+            peer, tag, message, stream = None, 0, 0, 0
             if is_message:
                 routes = book.messages[name]
                 peer, tag = (None, 0) if sized is None else args[1:]
                 message = routes.get(peer, 0) + 1
             elif is_rooted:
                 peer = getattr(args[-1], "rootRank", None)
-            if book.is_nccl:  # in Gloo the main thread waits right here, so its stack has the line
-                frame = get_frame(1)
-                while (code := frame.f_code).co_filename in _torchs_files:
-                    frame = frame.f_back  # type: ignore[assignment]
-                offset, stream = frame.f_lasti, (_stream or _follow_streams(first))()
+            site = book.sites.find(get_frame(1)) if book.is_nccl or not is_message else None
+            if book.is_nccl:
+                stream = (_stream or _follow_streams(first))()
                 if _capturing:
                     is_captured = sys.modules["torch.cuda"].is_current_stream_capturing()
                     book.is_uncounted |= is_message or not is_captured
             number = book.count() - book.surplus
-            entry = (
-                book,
-                name,
-                size,
-                peer,
-                tag,
-                message,
-                number,
-                book.named,
-                book.transfers,
-                code,
-                offset,
-            )
+            entry = book, name, size, peer, tag, message, number, book.named, book.transfers, site
             book.tried = entry
             book.threads[get_thread()]  # the first look makes a note
         except Exception:  # odd arguments are for torch to refuse
@@ -184,8 +169,9 @@ def noting(name: str, sized: int | None, original: Method) -> Method:
             routes[peer] = message
             book.surplus += book.counts_messages
             book.transfers += not book.batch
-        else:
+        elif site:
             book.named = number + 1
+            site.name, site.first, site.calls = name, site.first or number + 1, site.calls + 1
         if book.batch is None:
             note(line)
         else:
@@ -211,7 +197,7 @@ def noting_waits(original: Method) -> Method:
 
 def begin_batch(group: Any) -> None:
     book = open_books(group)[1]
-    book.batch = [] if book.is_nccl else None
+    book.batch, book.before_batch = [] if book.is_nccl else None, book.count() - book.surplus
 
 
 def take_batch(group: Any) -> tuple[Entry, ...]:
@@ -222,7 +208,23 @@ def take_batch(group: Any) -> tuple[Entry, ...]:
 
 def end_batch(entries: tuple[Entry, ...], work: Any) -> None:
     if entries:
-        lines.append((entries, None if work is None else ref(work), (_stream or int)()))
+        line = _renumbered(entries), None if work is None else ref(work), (_stream or int)()
+        lines.append(line)
+
+
+def _renumbered(entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
+    """Before nccl2, torch counts a batch's collectives as one. A peer may make them one by one."""
+    if all(entry[5] for entry in entries):
+        return entries
+    calls, book = list(map(Call._make, entries)), entries[0][0]
+    number, named = book.before_batch, calls[0].named
+    for index, call in enumerate(calls):
+        calls[index] = call._replace(collectives=number, named=named)
+        if not call.message:
+            named = number = number + 1
+    book.is_renumbered |= book.count() - book.surplus != number
+    book.surplus, book.named = book.count() - number, number
+    return tuple(calls)
 
 
 def _follow_streams(first: Any) -> Callable[[], int]:

@@ -1,7 +1,8 @@
 """Whether another thread might yet free the main thread, by an operation of its own.
 
 Most jobs have idle threads, of a DataLoader, a progress bar or a logger, so their mere presence
-must not hide a deadlock. A thread is ruled out by the names in its code.
+must not hide a deadlock. The script's own thread is ruled out by the names in its code, and a
+library's only if we know it: any other may call the script back.
 """
 
 import sys
@@ -12,9 +13,15 @@ from typing import Any
 
 from ..._protocol import frames
 from ..._protocol.frames import module_of, outwards
-from . import calls
+from ..._protocol.messages import Thread
+from . import calls, ledger
 
-_DISTRIBUTED = ("torch.distributed", "torch._C._distributed")
+_HARMLESS = (
+    *("tqdm.", "rich.live", "rich.progress", "torch.utils.data._utils.pin_memory"),
+    *("tensorboard.summary.writer.", "tensorboardX.", "wandb.", "sentry_sdk."),
+    *("torch._inductor.compile_worker.", "filelock."),
+    *("lightning.pytorch.callbacks.progress.", "pytorch_lightning.callbacks.progress."),
+)
 # Their threads do only what another thread hands them, or nothing that could reach a group.
 _PASSIVE = ("multiprocessing.", "concurrent.futures.", "logging.", "subprocess")
 _PLAIN = (type(None), bool, int, float, str, bytes, range, threading.Event, type(threading.Lock()))
@@ -31,11 +38,14 @@ def tops(main_thread: int | None) -> dict[int, FrameType]:
     }
 
 
-def listed(main_thread: int) -> Iterator[tuple[str, FrameType]]:
-    """The same, by name."""
-    known = dict(threading._active)  # type: ignore[attr-defined]
+def listed(main_thread: int) -> Iterator[Thread]:
+    known, books = dict(threading._active), ledger.books()  # type: ignore[attr-defined]
     for ident, top in tops(main_thread).items():
-        yield (known[ident].name if ident in known else "native"), top
+        thread, stack = known.get(ident), list(outwards(top))
+        shares = any(book.threads.get(ident) and main_thread in book.threads for book in books)
+        may_act = not calls.awaited_work(top) and _may_act(stack)
+        name, is_daemon = (thread.name, thread.daemon) if thread else ("native", True)
+        yield Thread(name, frames.stack_of(top), is_daemon, may_act, shares)
 
 
 def waiting(main_thread: int) -> dict[int, tuple[Any, float]]:
@@ -57,6 +67,9 @@ def _may_act(stack: list[FrameType]) -> bool:
         return True
     if any(map(_has_more_to_do, stack)):
         return True
+    if own and frames.is_library(own[-1].f_code.co_filename):  # by the code that it was started in
+        scripts = [frame for frame in own if not frames.is_library(frame.f_code.co_filename)]
+        return not module_of(own[-1]).startswith(_HARMLESS) or any(map(_may_reach_a_group, scripts))
     if own:
         return any(map(_may_reach_a_group, own))
     for frame in stack:
@@ -78,12 +91,10 @@ def _has_more_to_do(frame: FrameType) -> bool:
 
 
 def _may_reach_a_group(frame: FrameType) -> bool:
-    names = _names(frame.f_code)
+    """Unless everything that it can name is known to be harmless."""
     if frames.is_library(frame.f_code.co_filename):
-        imported = map(_origin, list(frame.f_globals.values()))
-        uses = any(each.startswith(_DISTRIBUTED) for each in (module_of(frame), *imported))
-        return uses or "distributed" in names
-    # The script's own: only if everything that it can name is known to be harmless.
+        return not module_of(frame).startswith(_PLAIN_MODULES)
+    names = _names(frame.f_code)
     values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
     seen: set[int] = set()
     return _imports(frame.f_code) or not all(_is_plain(each, seen) for each in values)

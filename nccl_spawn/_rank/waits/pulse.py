@@ -3,17 +3,18 @@
 import sys
 from collections import deque
 from contextlib import suppress
+from types import FrameType
 
 from ..._protocol import frames
 from ..._protocol.messages import PULSE_EVERY, Pulse, Seen, Stack
 from ..._protocol.paces import Pace
-from ..._protocol.sightings import Handled
+from ..._protocol.sightings import Handled, Sighting
 from ..._system.pristine import time
 from ..._system.stopwatch import Stopwatch
 from .. import failures
 from ..current import CurrentRank
 from ..groups import communicators, sockets
-from . import blocking, ledger, other_threads, queued
+from . import blocking, clues, history, ledger, other_threads, queued
 
 # Beats and reports fall on multiples of these, so that the supervisor wakes once for all ranks.
 _BEAT, _QUICK_BEAT = 1.0, 0.5
@@ -21,6 +22,7 @@ _CATCH_UP = 20.0
 _BLOCKED_AFTER = 1.4
 _THREADS_SHOWN = 32
 _RATE_OVER = 10.0
+_AWAITED_TIMEOUT = 60.0  # a wait that one ends within this is no deadlock
 
 
 class Monitor:
@@ -32,7 +34,8 @@ class Monitor:
         self._status: object = None
         self._due = self._moved_at = self._ran_at = 0.0
         self._wait_number = 0  # counts the times that the main thread has been found blocked
-        self._is_blocked = self._is_looked_at = False
+        self.is_blocked = self._is_looked_at = False
+        self._pace, self._spins = Pace(), (0, False)  # the latter in that wait
         self._said, self._said_at, self._said_move = Pulse(), 0.0, 0.0
         self._totals: deque[tuple[float, int]] = deque()
 
@@ -52,8 +55,8 @@ class Monitor:
                 with suppress(Exception):  # whatever the script has done to torch, we go on
                     self._look(now)
                     self._tell(now, wall, is_asked)
-                    if self._moved_at == now and not rank.connection.detached:
-                        self._leave_pace(wall)
+                    if not rank.connection.detached:
+                        self._leave_pace(now, wall)
             finally:
                 rank.torch_lock.release()
         step = _QUICK_BEAT if 0 < now - self._ran_at < _BLOCKED_AFTER else _BEAT
@@ -65,7 +68,7 @@ class Monitor:
         has_run, line = self._probe.has_run(), ledger.lines[-1] if ledger.lines else None
         # A main thread that was blocked and has run has seen an operation end.
         has_moved = line is not self._line or (
-            has_run and self._is_blocked and not blocking.polls(rank)
+            has_run and self.is_blocked and not blocking.polls(rank)
         )
         self._line, block = line, None
         if has_moved:  # the usual case, which must be cheap
@@ -77,7 +80,7 @@ class Monitor:
             is_long = now >= self._ran_at + _BLOCKED_AFTER
             block = blocking.block_of(rank) if is_long and not (has_run or has_moved) else None
         # A thread that waits for the GPU does not see the queued operations end.
-        status = block and rank.spec.hang_timeout and communicators.raw_status()
+        status = block and block.gpu and communicators.raw_status()
         has_moved |= bool(status and self._status and status != self._status)
         self._status = status
         if has_moved:
@@ -85,14 +88,14 @@ class Monitor:
         if has_moved or has_run:
             self._ran_at = now
         is_blocked = block is not None and not has_moved
-        self._wait_number += is_blocked and not self._is_blocked
-        self._is_blocked = is_blocked
+        self._wait_number += is_blocked and not self.is_blocked
+        self.is_blocked = is_blocked
 
     def _tell(self, now: float, wall: float, is_asked: bool) -> None:
         """That a wait has ended is news only to a supervisor that has looked at it."""
         said, limit, idle = self._said, self._rank.spec.hang_timeout, now - self._moved_at
         pulse = Pulse(
-            idle if limit and idle >= limit / 2 else None, self._wait_number * self._is_blocked
+            idle if limit and idle >= limit / 2 else None, self._wait_number * self.is_blocked
         )
         is_stale = self._is_looked_at or wall // _CATCH_UP > self._said_at // _CATCH_UP
         has_moved = bool(limit) and self._moved_at > self._said_move
@@ -104,15 +107,44 @@ class Monitor:
         )
         if not any(news):
             return
-        if self._is_blocked:
+        if self.is_blocked:
             where = frames.where(frames.stack_of(blocking.main_frame(self._rank)))
             pulse = pulse._replace(blocked=now - self._ran_at, where=where)
         if self._rank.send(pulse, wait=False):
             self._is_looked_at &= pulse.wait_number == said.wait_number
             self._said, self._said_at, self._said_move = pulse, wall, self._moved_at
 
-    def _leave_pace(self, wall: float) -> None:
-        rank, totals = self._rank, self._totals
+    def _leave_pace(self, now: float, wall: float) -> None:
+        rank = self._rank
+        if self._moved_at == now:
+            pace = Pace(wall, self._rate(wall))
+        else:
+            pace = self._pace._replace(rests=self._rests())
+        if pace != self._pace:
+            pace.write(rank.connection.fds.step_counter, rank.spec.local_rank)
+            self._pace = pace
+
+    def _rests(self) -> bool:
+        top = blocking.main_frame(self._rank)
+        if top is None or not self.is_blocked:
+            return clues.only_polls(top)
+        if self._spins[0] != self._wait_number:
+            self._spins = self._wait_number, self._waits_for_the_gpu(top)
+        return self._spins[1]
+
+    def _waits_for_the_gpu(self, top: FrameType) -> bool:
+        """A call that we cannot name may as well be computing, unless NCCL has work open."""
+        if not communicators.has_nccl(communicators.groups()):
+            return False
+        sighting = queued.sight(
+            self._rank, blocking.block_of(self._rank), communicators.nccl_status()
+        )
+        return blocking.is_at_a_read(top) or any(
+            k.backend == "nccl" for k in sighting.awaited_groups
+        )
+
+    def _rate(self, wall: float) -> float:
+        totals = self._totals
         total = sum(max(0, count) for count in communicators.all_counts()) + ledger.uncounted()
         if not totals:
             totals.append((wall - _BEAT, 0))
@@ -122,13 +154,12 @@ class Monitor:
         while len(totals) > 2 and totals[0][0] < wall - _RATE_OVER:
             totals.popleft()
         since, before = totals[0]
-        pace = Pace(wall, (total - before) / (wall - since or 1))
-        pace.write(rank.connection.fds.step_counter, rank.spec.local_rank)
+        return (total - before) / (wall - since or 1)
 
     def seen(self) -> Seen:
         self.beat(is_asked=True)
-        rank, self._is_looked_at = self._rank, self._is_blocked
-        if self._is_blocked and rank.torch_lock.acquire(False):
+        rank, self._is_looked_at = self._rank, self.is_blocked
+        if self.is_blocked and rank.torch_lock.acquire(False):
             try:
                 with suppress(Exception):
                     return self._seen()
@@ -148,8 +179,10 @@ class Monitor:
         rank = self._rank
         waiting = other_threads.waiting(rank.main_thread)
         works, status = [work for work, _ in waiting.values()], communicators.nccl_status()
-        sighting = queued.sight(rank, blocking.block_of(rank), status, works)
+        sighting = queued.sight(rank, blocking.block_of(rank), status, works, for_a_verdict=True)
         if not sighting.blocked or other_threads.may_act(rank.main_thread, waiting):
+            return Seen()
+        if self._near_timeout(sighting) is not None:
             return Seen()
         # Part of a Gloo collective can end without the rest, so it must be at rest as well.
         if any(key.backend == "gloo" for key in sighting.awaited_groups):
@@ -159,6 +192,12 @@ class Monitor:
             return Seen(sighting, self._wait_number, signs, self._handled())
         return Seen(sighting, self._wait_number, (), self._handled())
 
+    def _near_timeout(self, sighting: Sighting) -> float | None:
+        seconds = clues.timeout(blocking.main_frame(self._rank), sighting)
+        waited = self._clock.elapsed - self._ran_at
+        # One that is long past has not ended the wait, as NCCL's need not.
+        return seconds if seconds and abs(seconds - waited) <= _AWAITED_TIMEOUT else None
+
     def _handled(self) -> Handled | None:
         found: object = sys._current_exceptions().get(self._rank.main_thread)
         error = found[1] if isinstance(found, tuple) else found  # the first up to Python 3.11
@@ -167,16 +206,20 @@ class Monitor:
     def stack(self) -> Stack:
         """For a picture. It has no need of proof, so a call that may block is taken to."""
         rank = self._rank
-        self._is_blocked &= not rank.stopping
+        self.is_blocked &= not rank.stopping
         if not rank.stopping:
             self.beat(is_asked=True)
-        stack = Stack(frames.stack_of(blocking.main_frame(rank)))
+        top = blocking.main_frame(rank)
+        stack = Stack(frames.stack_of(top))
         with rank.torch_lock, suppress(Exception):
-            threads = list(other_threads.listed(rank.main_thread))[:_THREADS_SHOWN]
-            stack = stack._replace(threads=tuple((n, frames.stack_of(top)) for n, top in threads))
+            threads = tuple(other_threads.listed(rank.main_thread))[:_THREADS_SHOWN]
+            stack = stack._replace(threads=threads, lock_file=clues.lock_file(top))
             if communicators.C10D in sys.modules:
-                status = communicators.nccl_status() if self._is_blocked else {}
+                status = communicators.nccl_status() if self.is_blocked else {}
                 sighting = queued.sight(rank, blocking.block_of(rank), status)
-                call = blocking.call_name(rank) if self._is_blocked else ""
+                call = blocking.call_name(rank) if self.is_blocked else ""
                 stack = stack._replace(sighting=sighting, handled=self._handled(), call=call)
+                members = {**queued.small_groups(), **sighting.members}
+                sighting = sighting._replace(history=history.read(), members=members)
+                stack = stack._replace(sighting=sighting, timeout=self._near_timeout(sighting))
         return stack

@@ -3,9 +3,9 @@
 Where it cannot tell, it errs towards an operation that can end, and so away from a deadlock.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from types import FrameType
 from typing import Any, Literal
 from weakref import ref
 
@@ -15,13 +15,17 @@ from ..._protocol.sightings import INIT, NATIVE, NEW_GROUP, SEND, Operation, Sig
 from ..current import CurrentRank
 from ..groups import communicators
 from ..groups.communicators import Status
-from . import blocking, ledger
+from . import blocking, clues, history, ledger
 from .blocking import Block
 from .ledger import Book, Call
 
 _ENDS = 64  # of a longer queue, so many of the oldest and of the newest are listed
 _SMALL_GROUP = 64  # if every member listed a large one, a job's lists would grow as its square
 _ABANDONED = 8  # of a Gloo group's last collectives, so many may have lost their Work to a stop
+_FSDPS = {
+    "all_gather": "FSDP's all_gather of weights",
+    "reduce_scatter": "FSDP's reduce_scatter of gradients",
+}
 _FROM_ROOT = ("broadcast", "scatter")
 
 
@@ -30,17 +34,21 @@ def sight(
     block: Block | None,
     status: Mapping[GroupKey, Status],
     works: Iterable[Any] = (),
+    for_a_verdict: bool = False,
 ) -> Sighting:
     """With no `block`, the main thread may move. `works` are those that other threads await."""
-    where = frames.where(frames.stack_of(blocking.main_frame(rank)))
-    if block and block.world:
-        init = Operation(GroupKey("", "0", 0, block.world), INIT, 1)
-        return Sighting(operations=(init,), behind=(0,), blocked=True, where=where)
+    where = frames.where(frames.stack_of(top := blocking.main_frame(rank)))
+    if block and block.entrance:
+        init = Operation(GroupKey("", "0", 0, block.entrance.size), INIT, 1)
+        sighting = Sighting(operations=(init,), behind=(0,), blocked=True, where=where)
+        return sighting._replace(entrance=block.entrance)
     if (seat := communicators.own_seat()) is None:
         return Sighting(where=where)
-    queue = _Queue(seat, status)
+    queue = _Queue(seat, status, top)
     queue.read_ledger(_ABANDONED * rank.stopping)
     behind = queue.behind(block or Block(gpu="stream"))
+    if for_a_verdict and block and block.gpu == "stream":
+        behind = queue.surely_before_a_read(behind)
     return Sighting(
         seat,
         queue.counts,
@@ -60,7 +68,7 @@ def last_words(rank: CurrentRank) -> Sighting:
     """For a rank that is ending its groups: as if it still waited for its last Gloo operations."""
     if (seat := communicators.own_seat()) is None:
         return Sighting()
-    queue = _Queue(seat, {})
+    queue = _Queue(seat, {}, None)
     made = [entry for entries, _, _ in list(ledger.lines) for entry in entries]
     tried = [book.tried for book in ledger.books() if book.tried]
     latest: dict[object, Call] = {}  # of each route, and of each group's collectives
@@ -70,9 +78,15 @@ def last_words(rank: CurrentRank) -> Sighting:
     behind = [queue.add(call) for call in on_gloo if queue.is_counted(call.book)]
     behind += queue.add_native(is_nccl=False)
     where = frames.where(frames.stack_of(blocking.main_frame(rank)))
-    sighting = Sighting(seat, queue.counts, queue.messages, where=where)
+    sighting = Sighting(seat, queue.counts, queue.messages, where=where, history=history.read())
     last = tuple(queue.operations)
     return sighting._replace(operations=last, behind=tuple(behind), members=queue.members)
+
+
+def small_groups() -> dict[GroupKey, tuple[int, ...]]:
+    """The members of the newest."""
+    books = [book for book in ledger.books() if len(book.seats) <= _SMALL_GROUP][-_SMALL_GROUP:]
+    return {book.key: tuple(book.seats) for book in books if book.key}
 
 
 def have_no_work(backends: list[Any]) -> bool:
@@ -81,7 +95,7 @@ def have_no_work(backends: list[Any]) -> bool:
     wanted = {key for key, backend in keyed if key.backend == "nccl" and backend in backends}
     status = communicators.nccl_status()
     return all(
-        not (book.transfers or book.is_in_graphs)
+        not (book.transfers or book.is_renumbered)
         and 0 <= ledger.collectives(book) <= status.get(book.key, Status(0, 0)).ended
         for book in ledger.books()
         if book.key in wanted
@@ -89,11 +103,11 @@ def have_no_work(backends: list[Any]) -> bool:
 
 
 class _Queue:
-    def __init__(self, seat: int, status: Mapping[GroupKey, Status]) -> None:
-        self._seat = seat
+    def __init__(self, seat: int, status: Mapping[GroupKey, Status], top: FrameType | None) -> None:
+        self._seat, self._top = seat, top
         self._books = {book: book.key for book in ledger.books() if book.key}
         self._status = {
-            k: status.get(k) for book, k in self._books.items() if not book.is_in_graphs
+            k: status.get(k) for book, k in self._books.items() if not book.is_renumbered
         }
         self.counts = {key: ledger.collectives(book) for book, key in self._books.items()}
         self._named = {book: book.named for book in self._books}
@@ -110,6 +124,7 @@ class _Queue:
         self.streams: dict[object, list[int]] = defaultdict(list)
         self._of_work: dict[int, list[int]] = {}  # by the id of its weak reference
         self._awaited: set[int] = set()  # by a stream
+        self._on_default_stream: set[int] = set()  # awaited by that one
 
     def read_ledger(self, abandoned: int) -> None:
         lines = self._lines
@@ -163,6 +178,7 @@ class _Queue:
     def _await(self, indexes: list[int], stream: int) -> None:
         self.streams[stream] += (~index for index in indexes)
         self._awaited.update(indexes)
+        self._on_default_stream.update(() if stream else indexes)
 
     def add(self, call: Call, has_returned: bool = True) -> int:
         book, key = call.book, call.book.key
@@ -175,9 +191,11 @@ class _Queue:
             self.native.append((key, call.named, call.collectives))
         self._name_members(book, key)
         number = call.message or call.collectives + 1
-        self.operations.append(
-            Operation(key, call.name, number, call.size, peer, int(call.tag), needs, _place(call))
-        )
+        each = Operation(key, call.name, number, call.size, peer, int(call.tag), needs)
+        if call.site:  # in Gloo the main thread's own line is that of the wait
+            role = _FSDPS.get(call.name, f"FSDP's {call.name}") * call.site.is_fsdps
+            each = each._replace(where=call.site.where * book.is_nccl, role=role)
+        self.operations.append(each)
         return len(self.operations) - 1
 
     def _name_members(self, book: Book, key: GroupKey) -> None:
@@ -199,7 +217,9 @@ class _Queue:
             has_ended = status is not None and not book.transfers and status.ended >= count
             if book.is_nccl == is_nccl and self._named[book] < count and not has_ended:
                 self.native.append((key, self._named[book], count))
-                self.operations.append(Operation(key, NATIVE, count))
+                self._on_default_stream.update([len(self.operations)] * book.is_ddps)
+                role = clues.ddps_work(self._top, is_nccl, book.is_ddps)
+                self.operations.append(Operation(key, NATIVE, count, role=role))
                 self._name_members(book, key)
         return list(range(first, len(self.operations)))
 
@@ -222,6 +242,12 @@ class _Queue:
             behind += [*native_nccl, *(on_gpu if block.gpu == "device" else self._awaited & on_gpu)]
         return behind
 
+    def surely_before_a_read(self, behind: Iterable[int]) -> list[int]:
+        """A read waits for one stream. Of native code's collectives, only DDP's are sure to be
+        awaited: a functional one may be awaited much later."""
+        sure = () if clues.may_be_on_a_side_stream(self._top) else self._on_default_stream
+        return [i for i in behind if i in sure or self.operations[i].group.backend != "nccl"]
+
     def behind_work(self, work: Any) -> Iterable[int]:
         return self._of_work.get(id(ref(work)), ())
 
@@ -235,10 +261,3 @@ class _Queue:
             self.counts[each.group] = max(each.number, self.counts[each.group])
             self._named[call.book] = self.counts[each.group]
         return index
-
-
-def _place(call: Call) -> str:
-    if (code := call.code) is None:
-        return ""
-    lines = (line for start, end, line in code.co_lines() if start <= call.offset < end)
-    return f"{os.path.basename(code.co_filename)}:{next(lines, 0)}"

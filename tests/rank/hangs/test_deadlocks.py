@@ -6,7 +6,7 @@ from signal import SIGCONT, SIGINT, SIGSTOP, SIGTERM
 import pytest
 
 from harness import CLI, ROOT, STOPPING, command, workload_file
-from harness.marks import needs
+from harness.marks import long, needs
 
 STOPS = {"NCCL_SPAWN_HANG_TIMEOUT": "200"}  # so only a proven deadlock can stop the job
 LINES = workload_file("hangs").read_text().splitlines()
@@ -75,10 +75,10 @@ def test_the_exception_carries_the_verdict(launch, entry):
 
 
 @pytest.mark.waits
-def test_by_default_each_deadlock_is_told_once_and_the_script_may_recover(launch):
-    job = launch("cli", "hangs.recovers_at_its_timeout")
-    assert job.end() == 0, job
-    assert job.err.count("nccl_spawn: deadlock: ranks 0 and 1 wait for each other\n") == 2
+@pytest.mark.parametrize("how", ["group", long("call")])
+def test_a_cycle_that_a_timeout_will_soon_break_is_no_deadlock(launch, how):
+    job = launch("cli", "hangs.recovers_at_its_timeout", env={**STOPS, "JOB_HOW": how})
+    assert (job.end(), job.err) == (0, ""), job
 
 
 def test_uneven_batches_under_ddp(launch):
@@ -203,7 +203,7 @@ def test_honest_waits_get_no_verdict(launch, backend):
     assert "nccl_spawn" not in job.err
 
 
-@pytest.mark.parametrize("how", ["queued", "callback", "process", "pool", "scheduled"])
+@pytest.mark.parametrize("how", ["queued", "callback", "process", "pool", "scheduled", "server"])
 def test_work_that_a_pool_has_yet_to_do_may_break_the_cycle(launch, how):
     job = launch("cli", "hangs.leaves_it_to_a_pool", env={"JOB_HOW": how})
     assert job.end() == 0, job
@@ -220,7 +220,7 @@ def test_the_thread_that_stands_in_the_way_of_a_verdict_is_shown(launch):
 def test_the_headline_names_both_sides_when_ddp_is_a_bucket_ahead(launch):
     job = launch("cli", "hangs.skips_a_backward_of_two_buckets", env=STOPS)
     assert job.end() == 124, job
-    assert re.search(r"deadlock: rank 0 is in barrier at \S+, rank 1 in a collective", job.err)
+    assert re.search(r"deadlock: rank 0 is in barrier at \S+, rank 1 in DDP's gradient", job.err)
 
 
 def test_under_run_the_verdict_has_the_closures_file(python):

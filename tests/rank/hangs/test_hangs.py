@@ -32,7 +32,7 @@ def test_a_timeout_shows_the_stacks_and_stops_the_job(launch, entry):
 def test_the_finding_names_the_collective_and_the_absent_rank(launch, backend):
     job = launch("cli", "ddp.skips_a_collective", 3, env=backend).wait_for("ready", 3)
     verb = "wait in" if backend["JOB_BACKEND"] == "gloo" else "have queued"
-    finding = rf"running\n  ranks 0 and 2 {verb} collective 42; "
+    finding = rf"running\n  ranks 0 and 2 {verb} all_reduce, collective 42( at ddp.py:\d+)?; "
     finding += r"rank 1 never entered it and is at ddp.py:\d+\n"
     job.until(
         lambda: re.search(finding, picture := show(job)) and "ranks 0 and 2:" in picture, "it", 30
@@ -97,7 +97,7 @@ def test_an_awaited_rank_is_shown_with_its_threads_and_its_loaders_workers(launc
 def test_the_picture_has_the_ranks_of_every_node_and_those_that_have_ended(node, asked):
     jobs = [node(n, "static", "hangs.finishes_or_waits", nodes=3) for n in range(3)]
     jobs[0].wait_for("returned", 1).wait_for("ready", 3)
-    whole = r"rank 1 waits in collective 1 of group 1; rank 2 never entered it and is at .*\n"
+    whole = r"rank 1 waits in all_reduce, collective 1 of group 1; rank 2 never entered it .*\n"
     whole += r"  rank 0: finished.*\n  rank 1:\n(?s:.*)  rank 2:\n(?s:.*)# the slow one"
     jobs[asked].until(lambda: re.search(whole, show(jobs[asked])), "the whole job", 30)
     assert jobs[2].err == ""

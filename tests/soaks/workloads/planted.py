@@ -21,6 +21,7 @@ import nccl_spawn
 import ddp
 import events
 import hangs
+import slow_kernels  # noqa: F401  for the scripts
 
 LONG = hangs.LONG
 rank, works, kept = dist.get_rank, [], []
@@ -117,6 +118,6 @@ if __name__ == "__main__":
     for path, nprocs in json.loads(sys.argv[1]):
         port = os.environ["JOB_PORT"]
         os.environ.update(WORLD_SIZE=str(nprocs), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-        options = {"start_method": "fork", "hang_timeout": 60, "report": f"{path[:-3]}.json"}
+        options = {"start_method": "fork", "hang_timeout": 40, "report": f"{path[:-3]}.json"}
         with suppress(Exception):  # the report has it
             nccl_spawn.start(work, (path,), nprocs, **options)

@@ -272,11 +272,16 @@ def beside_idle_threads(rank):
 
 def recovers_at_its_timeout(rank):
     ddp.init()
-    for _ in range(2):
-        group = dist.new_group(timeout=timedelta(seconds=12))
-        ddp.total()
+    options, short = dist.AllreduceOptions(), timedelta(seconds=LONG)
+    if os.environ["JOB_HOW"] == "call":
+        options.timeout, short = short, None
+    group = dist.new_group(timeout=short)
+    if rank == 0:
         with suppress(RuntimeError):
-            dist.recv(ones(), 1 - rank, group)
+            dist.all_reduce(ones(), group=group) if short else group.allreduce(
+                [ones()], options
+            ).wait()
+    dist.barrier()
 
 
 def only_at_first(rank):
@@ -379,7 +384,14 @@ def leaves_it_to_a_pool(rank):
         plan.enter(0, 1, meet)
         threading.Thread(target=plan.run).start()
 
+    def server():
+        """As a web server's, its thread runs a library's code until a request comes."""
+        text, space = "def serve(pause, answers): pause(6); answers[0]()", {"__name__": "server"}
+        exec(compile(text, "/site-packages/server.py", "exec"), space)
+        threading.Thread(target=space["serve"], args=(time.sleep, [meet])).start()
+
     ways = {
+        "server": server,
         "queued": queued,
         "scheduled": scheduled,
         "callback": lambda: ThreadPoolExecutor(1).submit(pause).add_done_callback(meet),
@@ -568,7 +580,7 @@ def holds_the_gil_for_good(rank):
 def stalls(rank):
     """Each even rank waits for the next, which computes, holds the GIL, is paused or sleeps."""
     with ddp.group():
-        group = dist.new_subgroups(2)[0]
+        group, began = dist.new_subgroups(2)[0], time.monotonic()
         emit("ready")
         if rank == 0:
             dist.barrier(group)
@@ -582,9 +594,10 @@ def stalls(rank):
             gate()
             dist.monitored_barrier(group)
         elif rank == 1:
-            time.sleep(115)
+            while time.monotonic() < began + 115:  # enough to count as work
+                sum(range(10**6)), time.sleep(0.05)
             while not os.path.exists(os.environ["JOB_EVENTS"] + ".gate"):
-                pass
+                sum(range(1000))
             dist.barrier(group)
         elif rank == 3:
             script = (
