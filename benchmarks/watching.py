@@ -96,7 +96,7 @@ def main(rounds):
             measure([f"Deadlock to verdict, one node, {name} (s)"], 5, to_verdict, 1, env)
             measure([f"The same on three nodes, {name} (s)"], 5, to_verdict, 3, env)
             kinds = [f"Added to {kind}, {name} (µs)" for kind in ("an all_reduce", "a send")]
-            measure(kinds, 2, operation_cost, env)
+            measure(kinds, 3, operation_cost, env)
         for name, workload in {"short": "hangs.short_steps", "3 s": "hangs.long_steps"}.items():
             shares = cpu_shares(workload, {})
             for who, share in zip(("A watchdog", "The supervisor of 8"), shares, strict=True):

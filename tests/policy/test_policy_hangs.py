@@ -44,8 +44,8 @@ def test_no_rank_is_looked_at_while_one_runs():
 
 def test_a_job_with_no_group_lets_the_supervisor_sleep_and_one_that_moves_lets_it_nap():
     assert patience(Story([says(0, 0, m.Ready(1))], seconds=2).state, 2) is None
-    story = Story([*ready(0, 1), says(1, 0, m.Pulse())], seconds=2.4)
-    assert patience(story.state, 2.4) > 2
+    story = Story([*ready(0, 1), says(1, 0, m.Pulse())], seconds=3.4)
+    assert patience(story.state, 3.4) > 2
 
 
 def test_a_deadlock_is_told_once_and_stops_nothing():

@@ -73,8 +73,10 @@ def test_a_short_soak_of_hangs(backend):
 
 
 @pytest.mark.sim
-def test_a_message_that_overtakes_a_collective_does_not_hide_its_deadlock(sim):
-    assert soak_hangs.run([soak_hangs.draw(886)], sim) == [None]
+@pytest.mark.waits
+@pytest.mark.parametrize("seed", [886, 3718], ids=["overtakes a collective", "may be buffered"])
+def test_a_send_neither_hides_a_deadlock_nor_gives_it_a_wrong_line(sim, seed):
+    assert soak_hangs.run([soak_hangs.draw(seed)], sim) == [None]
 
 
 def test_no_fault_goes_to_the_shell_before_the_launcher(monkeypatch):

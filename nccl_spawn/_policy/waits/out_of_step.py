@@ -29,12 +29,12 @@ class OutOfStep(NamedTuple):
 
 def find(sightings: Mapping[int, Sighting | None], groups: list[GroupKey]) -> OutOfStep | None:
     """In the first of these groups that has one."""
+    alike: dict[GroupKey, dict[History, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, sighting in sightings.items():
+        for key, history in sighting.history.items() if sighting else ():
+            alike[key][history].append(rank)
     for key in dict.fromkeys(groups):
-        alike = defaultdict(list)
-        for rank, each in sightings.items():
-            if each and key in each.history:
-                alike[each.history[key]].append(rank)
-        kinds = sorted(alike.items(), key=lambda kind: -len(kind[1]))[:_KINDS]
+        kinds = sorted(alike[key].items(), key=lambda kind: -len(kind[1]))[:_KINDS]
         found = (_between(key, *kinds[0], *other) for other in kinds[1:])
         if first := min(filter(None, found), key=lambda each: each.number, default=None):
             return first

@@ -60,17 +60,8 @@ def of_others(state: State, number: int) -> Iterator[RankView]:
 def hang_in(views: tuple[RankView, ...], is_proven: bool) -> Hang:
     silent = (each.standing for each in views if each.silent)
     suspects = tuple(each.rank for each in silent if not each.gone)
-    standings = [each.standing if is_proven else _unbuffered(each.standing) for each in views]
+    standings = [verdicts.unbuffered(each.standing) for each in views]
     return verdicts.describe(standings, suspects)._replace(is_deadlock=is_proven)
-
-
-def _unbuffered(standing: Standing) -> Standing:
-    """A proof must allow that NCCL has buffered a send. In a blocked rank it likely has not."""
-    if not ((sighting := standing.seen.sighting) and sighting.blocked):
-        return standing
-    sends = (op._replace(needs="peer") if op.is_message else op for op in sighting.operations)
-    sighting = sighting._replace(operations=tuple(sends))
-    return standing._replace(seen=standing.seen._replace(sighting=sighting))
 
 
 def unexplained(views: tuple[RankView, ...], hang: Hang) -> list[Wait]:

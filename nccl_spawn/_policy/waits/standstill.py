@@ -13,7 +13,8 @@ from . import hangs
 AFTER = 9.0  # and the picture takes one more
 BUSY = 0.05  # of a core. A rank that only waits in Gloo takes about a fifth of that
 _BYTES = 50_000  # a second, read or written
-_EVERY = AFTER / 4
+_EVERY_AT_WORK = 3.2
+_EVERY = 2.0
 _SCAN_EVERY = 30.0  # once it is a standstill. Listing the job's processes takes milliseconds
 
 
@@ -25,7 +26,9 @@ def _is_watching(state: State) -> bool:
 
 
 def next_look(state: State) -> float | None:
-    return state.stillness.looked_at + _EVERY if _is_watching(state) else None
+    still = state.stillness
+    pause = _EVERY_AT_WORK if still.since is None else _EVERY
+    return still.looked_at + pause if _is_watching(state) else None
 
 
 def look(state: State, now: float) -> Result:

@@ -73,8 +73,26 @@ def deadlock(standings: list[Standing]) -> Hang | None:
     frozen = proof.prove(sightings, {each.rank for each in standings if each.gone}, still).frozen
     if not live or len(frozen) < len(live):
         return None
+    hang, likely = describe(standings), list(map(unbuffered, standings))
+    if likely != standings and _lines(describe(likely)) != _lines(hang):
+        return None  # it is one, but we could name the wrong operation
     wait_numbers = tuple(each.seen.wait_number for each in live)
-    return describe(standings)._replace(is_deadlock=True, wait_numbers=wait_numbers)
+    return hang._replace(is_deadlock=True, wait_numbers=wait_numbers)
+
+
+def unbuffered(standing: Standing) -> Standing:
+    """A proof must allow that NCCL has buffered a send. In a blocked rank it likely has not."""
+    if not ((sighting := standing.seen.sighting) and sighting.blocked):
+        return standing
+    if all(each.needs != "nobody" for each in sighting.operations):
+        return standing
+    sends = (op._replace(needs="peer") if op.is_message else op for op in sighting.operations)
+    sighting = sighting._replace(operations=tuple(sends))
+    return standing._replace(seen=standing.seen._replace(sighting=sighting))
+
+
+def _lines(hang: Hang) -> set[object]:
+    return {(wait.ranks, wait.operation[:3]) for wait in hang.waits}
 
 
 def _gather(held: Mapping[int, replay.Hold], standings: Mapping[int, Standing]) -> tuple[Wait, ...]:
