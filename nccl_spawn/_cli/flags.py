@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -13,7 +14,12 @@ _SWITCH = ""
 # By heading: the name, a short form, the value's name or _SWITCH, and the help.
 _FLAGS = {
     "what most jobs need": [
-        ("nproc-per-node", "", "N", "ranks on this node: N, auto, cpu, gpu or xpu (default 1)"),
+        (
+            "nproc-per-node",
+            "",
+            "N",
+            "ranks on this node: N, auto, cpu, gpu or xpu (default 1, or under srun its GPUs)",
+        ),
         ("module", "-m", _SWITCH, "run SCRIPT as a module, like python -m"),
         ("no-python", "", _SWITCH, "run SCRIPT as any other command, once for each rank"),
         ("wrap", "", _SWITCH, "run one command that starts its own ranks, such as torchrun"),
@@ -25,6 +31,7 @@ _FLAGS = {
     "start-up and restarts": [
         ("preload", "", "MODULE[,MODULE]", "import these once, and fork the ranks from that"),
         ("max-restarts", "", "N", "start the ranks again after a failure, N times at most"),
+        ("requeue", "", _SWITCH, "requeue the SLURM job after its warning signal and a clean stop"),
     ],
     "output": [
         ("log-dir", "", "FOLDER", "where log files go (default: a new temporary folder)"),
@@ -47,7 +54,7 @@ _FLAGS = {
         ("role", "", "NAME", "the ranks' role, which is in --tee's default prefix"),
     ],
     "several nodes": [
-        ("nnodes", "", "N[:MAX]", "the number of nodes, or a range (default 1)"),
+        ("nnodes", "", "N[:MAX]", "the number of nodes, or a range (default: srun's, else 1)"),
         ("node-rank", "", "N", "this node's number, for the static rendezvous"),
         ("master-addr", "", "HOST", "node 0's address, for the static rendezvous"),
         ("master-port", "", "PORT", "its port (default: a free one on one node, else 29500)"),
@@ -70,7 +77,7 @@ _FLAGS = {
         ("event-log-handler", "", "NAME", "only null; see --report"),
     ],
 }
-_OURS = {"abort-after", "timeout", "hang-timeout", "report", "preload", "wrap"}
+_OURS = {"abort-after", "timeout", "hang-timeout", "report", "preload", "wrap", "requeue"}
 _WITH_WRAP = {
     *("wrap", "help", "max-restarts", "signals-to-handle"),
     *(name.replace("_", "-") for name in settings.HELP),
@@ -135,9 +142,11 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
             raise UsageError(f"--{name} is empty. Is it from a variable that is not set?")
     if flags.wrap:  # PET_* variables are then for the command
         _check_for_wrap(flags)
-    else:
+    flags.variables = {}  # by the flag whose value each has given
+    if not flags.wrap:
         _add_variables(flags)
     if flags.shutdown_timeout is None and not os.environ.get("NCCL_SPAWN_SHUTDOWN_TIMEOUT"):
+        flags.variables["shutdown-timeout"] = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
         flags.shutdown_timeout = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or None
     if not command:
         raise UsageError(f"no {'command' if flags.wrap else 'script'} was given; see --help")
@@ -183,8 +192,14 @@ def _add_variables(flags: argparse.Namespace) -> None:
             if not value and not given.isdecimal():
                 raise UsageError(f"{_variable(name)} must be 0 or 1, not {given!r}")
             setattr(flags, key, given if value else bool(given.strip("0")))
+            flags.variables[name] = _variable(name)
     if is_inherited and (flags.standalone or (flags.nnodes or "1").strip() in ("1", "1:1")):
         flags.node_rank = None  # as in a pod that runs a job of its own
+
+
+def as_given(text: str, flags: argparse.Namespace) -> str:
+    """With the variable in place of each flag that nobody has typed."""
+    return re.sub(r"--([a-z-]+)", lambda flag: flags.variables.get(flag[1], flag[0]), text)
 
 
 def _variable(name: str) -> str:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from .._policy.actions import Action, Begin, Finish, Share
 from .._policy.events import Joining, Placed
-from .._policy.outcome import Outcome
 from .._policy.state import Rules
 from .._policy.stop.stops import is_interrupted
 from .._protocol.messages import Spec
@@ -17,11 +16,11 @@ from .._supervisor import variables
 from .._supervisor.job import Abandoned, Job
 from .._supervisor.loop import Loop
 from .._supervisor.rank_process import RankProcess, Started
-from .._system import terminal
+from .._system import own_lines, terminal
 from .._system.errors import UsageError
 from .._system.process import Process
 from .._system.signals import STOPS
-from . import logs
+from . import clusters, logs
 from .children import Children
 from .plan import Plan
 from .program import check_working_folder_for
@@ -54,12 +53,15 @@ class Launcher:
             watchdogs=plan.python is not None,
             signals_groups=not plan.wraps,
             wraps=plan.wraps,
-            extends_grace=plan.wraps and not plan.has_grace,
+            has_grace=plan.has_grace,
+            limits=plan.limits,
+            requeues=bool(plan.requeued),
             extra_stops=plan.extra_stops,
             max_restarts=plan.max_restarts,
             replaces_lost_nodes=plan.meeting.backend != "static",
             host=os.uname().nodename,
         )
+        console.host = rules.host * (plan.meeting.max_nodes > 1)
         self._job = Job(rules, loop, console, self)
 
     def run(self) -> int:
@@ -70,16 +72,24 @@ class Launcher:
         earlier: list[dict[str, object]] = []
         with ExitStack() as lasting:
             while (finish := self._run_attempt(len(earlier), lasting)).again:
-                self._show(finish.outcome)
+                self._show(finish)
                 earlier.append(json_file.earlier_attempt(finish.outcome, job.milestones))
                 if finish.again == "restart":
-                    console.say(f"restart {job.state.restarts} of {self._plan.max_restarts}")
+                    with console.muted(finish.is_spoken_for):
+                        console.say(f"restart {job.state.restarts} of {self._plan.max_restarts}")
         if isinstance(job.error, UsageError) and not earlier:
             raise job.error
-        outcome, path = finish.outcome, self._plan.settings.report
+        outcome, paths = finish.outcome, [self._plan.settings.report]
+        paths += [f"{self._log_folder}/report.json"] if console.log else []
         self._stdout.flush()  # so that the cause comes last
-        json_file.write(path, outcome, job.milestones, console, job.state.restarts, earlier)
-        self._show(outcome)
+        for path in paths:
+            json_file.write(path, outcome, job.milestones, console, job.state.restarts, earlier)
+        self._show(finish)
+        if finish.requeues and self._plan.requeued:
+            from . import slurm
+
+            console.flush()  # SLURM's SIGTERM follows
+            slurm.requeue(self._plan.requeued, console.say)
         job.jobs_socket.close(outcome)
         for writer in {self._stdout, console}:
             writer.flush(lambda: outcome.exit_status != 0 or self._is_interrupted())
@@ -90,9 +100,12 @@ class Launcher:
         self._job.turn(0)
         return is_interrupted(self._job.state)
 
-    def _show(self, outcome: Outcome) -> None:
-        last_screen.show_aftermath(outcome, self._console)
-        last_screen.show_cause(outcome, self._console)
+    def _show(self, finish: Finish) -> None:
+        outcome = finish.outcome
+        last_screen.show_clean_up(outcome, self._console)
+        with self._console.muted(finish.is_spoken_for):
+            last_screen.show_echoes(outcome, self._console)
+            last_screen.show_cause(outcome, self._console)
 
     def _run_attempt(self, number: int, lasting: ExitStack) -> Finish:
         job, plan = self._job, self._plan
@@ -186,16 +199,22 @@ class Launcher:
                 restarts=restarts,
                 max_restarts=plan.max_restarts,
                 private=not address,
+                is_sruns=plan.nprocs == 1 and bool(plan.cluster) and clusters.is_in_a_step(),
             )
         from .._nodes.links import Links
 
+        # A node speaks for another only if it will show the same timeout.
+        step = plan.meeting.run_id * clusters.is_in_a_step()
+        log = f"{own_lines.log_identity(step)} {plan.settings.timeout}"
         limits = plan.max_restarts, plan.settings.hang_timeout
-        met = self._rendezvous.meet(plan.nprocs, plan.role, restarts, *limits)
-        world = met.world
+        met = self._rendezvous.meet(plan.nprocs, plan.role, restarts, *limits, log)
+        world = met.world._replace(task=plan.cluster and plan.cluster.task)
+        is_sruns = plan.cluster and clusters.is_in_a_step() and world.size == world.nodes
+        world = world._replace(is_sruns=bool(is_sruns))
         self._links = Links(world.node, world.nodes, met.endpoint, met.token, self._loop.post)
         held.callback(self._links.close)
         place = world.first_rank, world.node, world.nodes
-        self._job.place(Placed(*place, world.restarts, world.size))
+        self._job.place(Placed(*place, world.restarts, world.size, met.speaker))
         if world.node == 0 and world.nodes < meeting.max_nodes:
             held.callback(self._rendezvous.watch_for_newcomers(self._loop.post))
         return world

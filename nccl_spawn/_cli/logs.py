@@ -31,12 +31,16 @@ def make_folder(logs: Logs, run_id: str, console: Console) -> str | None:
     try:
         if logs.folder:
             os.makedirs(logs.folder, exist_ok=True)
-        folder = tempfile.mkdtemp(prefix=f"{run_id.replace('/', '_')}_", dir=logs.folder or None)
+        prefix = f"{run_id}_{os.uname().nodename}_".replace("/", "_")
+        folder = tempfile.mkdtemp(prefix=prefix, dir=logs.folder or None)
     except OSError as error:
         where = logs.folder or "the temporary folder"
         raise UsageError(f"cannot write logs to {where}: {error.strerror}") from None
     if not logs.folder:
         console.say(f"logs are in {folder}")
+    else:
+        console.log = os.path.join(os.path.abspath(folder), "nccl_spawn.log")
+        os.close(os.open(console.log, os.O_WRONLY | os.O_CREAT, 0o666))
     return os.path.abspath(folder)
 
 
@@ -126,7 +130,10 @@ class RankStreams:
         if not tee or index not in logs.shown:
             return log
         prefix = Template(logs.prefix_template).safe_substitute(
-            role_name=self._role, local_rank=index, rank=spec.rank, hostname=os.uname().nodename
+            role_name=self._role,
+            local_rank=logs.first + index,
+            rank=spec.rank,
+            hostname=os.uname().nodename,
         )
         read_end, write_end = os.pipe()
         os.set_blocking(read_end, False)

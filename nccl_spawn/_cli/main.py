@@ -48,7 +48,7 @@ def _run(argv: list[str]) -> int:
             signal.signal(signum, lambda signum, frame: loop.post(Signalled(signum)))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
     try:
-        plan = make_plan(*flags.parse(argv), lambda text: console.say(f"warning: {text}"))
+        plan = make_plan(*flags.parse(argv), console.say)
         set_title("supervisor", command_line())
         return Launcher(plan, loop, console).run()
     except UsageError as error:

@@ -1,18 +1,21 @@
 """Checks the command line's flags, and says what they ask for."""
 
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from typing import NamedTuple
 
 from .._nodes.terms import Meeting
+from .._policy.state import Limits
 from .._protocol import settings
 from .._protocol.messages import Script
 from .._report import json_file
 from .._supervisor import variables
 from .._system.errors import UsageError
-from . import compatible, devices, numa, program
+from . import clusters, compatible, devices, numa, program
+from .flags import as_given
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _LARGEST = 10**9  # of any whole number; torch's timeouts overflow not far above
@@ -39,6 +42,7 @@ class Logs(NamedTuple):
     shown: set[int]
     prefix_template: str
     duplicated: dict[int, list[bytes]]  # by stream: lines with one of these go to one more file
+    first: int  # the local rank of our first
 
 
 class Plan(NamedTuple):
@@ -56,9 +60,23 @@ class Plan(NamedTuple):
     cpus: list[list[int]]  # by local rank, for --numa-binding
     wraps: bool
     has_grace: bool  # one was given
+    cluster: clusters.Cluster | None
+    limits: Limits
+    requeued: str | None  # the SLURM job, with --requeue
 
 
-def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None]) -> Plan:
+def make_plan(flags: Namespace, command: list[str], say: Callable[[str], None]) -> Plan:
+    try:
+        plan = _plan(flags, command, lambda text: say(f"warning: {as_given(text, flags)}"))
+    except UsageError as error:
+        raise UsageError(as_given(str(error), flags)) from None
+    cluster, meeting = plan.cluster, plan.meeting
+    if cluster and cluster.number == 0 and cluster.launchers * plan.nprocs > 1:
+        say(clusters.choice(cluster, plan.nprocs, f"{meeting.host}:{meeting.port}"))
+    return plan
+
+
+def _plan(flags: Namespace, command: list[str], warn: Callable[[str], None]) -> Plan:
     given = {name: getattr(flags, name) for name in settings.Settings._fields}
     for name, value in given.items():
         if value is not None and name != "report":
@@ -72,7 +90,15 @@ def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None])
         raise UsageError(
             f"--preload takes module names, such as torch,numpy, not {flags.preload!r}"
         )
+    cluster = clusters.fill_in(flags)
     nprocs = _nprocs(flags.nproc_per_node or "1", python or sys.executable)
+    # The machine's ranks, of which a task of srun's has one.
+    task = cluster and cluster.task
+    local, own = (
+        (task.tasks, slice(task.number, task.number + 1)) if task else (nprocs, slice(None))
+    )
+    has_own_gpu = task and task.has_own_gpu
+    limits, job = _of_slurm(flags, nprocs, warn)
     return Plan(
         resolved,
         nprocs,
@@ -82,13 +108,31 @@ def make_plan(flags: Namespace, command: list[str], warn: Callable[[str], None])
         _whole("--max-restarts", flags.max_restarts or "0"),
         flags.role or "default",
         _meeting(flags, warn),
-        _logs(flags, nprocs, warn),
+        _logs(flags, local, own, warn),
         compatible.extra_stops(flags.signals_to_handle or ""),
-        devices.one_for_each(nprocs) if flags.virtual_local_rank else [],
-        numa.cpus(flags.numa_binding, nprocs, python or sys.executable, warn),
+        devices.one_for_each(local)[own] if flags.virtual_local_rank and not has_own_gpu else [],
+        numa.cpus(flags.numa_binding, 1 if has_own_gpu else local, python or sys.executable, warn)[
+            slice(None) if has_own_gpu else own
+        ],
         bool(flags.wrap),
         bool(flags.shutdown_timeout or os.environ.get("NCCL_SPAWN_SHUTDOWN_TIMEOUT")),
+        cluster,
+        limits,
+        job if flags.requeue else None,
     )
+
+
+def _of_slurm(
+    flags: Namespace, nprocs: int, warn: Callable[[str], None]
+) -> tuple[Limits, str | None]:
+    if not os.environ.get("SLURM_JOB_ID"):
+        if flags.requeue:
+            warn("--requeue has no effect outside a SLURM job")
+        return Limits(), None
+    from . import slurm
+
+    slurm.warn_of_one_cpu(nprocs, warn)
+    return slurm.limits(job := slurm.job_id()), job
 
 
 def _number(text: str) -> int | None:
@@ -122,6 +166,9 @@ def _node_range(text: str) -> tuple[int, int]:
 
 
 def _endpoint(text: str, default_port: int | None) -> tuple[str, int]:
+    if "://" in text:
+        plain = text.partition("://")[2].strip("/ ")
+        raise UsageError(f"--rdzv-endpoint takes HOST:PORT, as in {plain!r}, and not {text!r}")
     host, colon, port = text.strip().rpartition(":")
     if not colon or text.endswith("]"):
         if default_port is None:
@@ -130,6 +177,18 @@ def _endpoint(text: str, default_port: int | None) -> tuple[str, int]:
     if not host:
         raise UsageError(f"--rdzv-endpoint must be HOST:PORT, not {text!r}")
     return host.strip("[]"), _whole("the port of --rdzv-endpoint", port, 65535)
+
+
+def _host(text: str) -> str:
+    plain = text.rpartition("://")[2].strip("/ ")
+    if with_port := re.fullmatch(r"([^:]*|\[.*]):(\d*)", plain):
+        raise UsageError(
+            f"--master-addr takes a host alone: give it {with_port[1]!r}, "
+            f"and --master-port {with_port[2] or 'PORT'}"
+        )
+    if "://" in text:
+        raise UsageError(f"--master-addr takes a host alone, as in {plain!r}, and not {text!r}")
+    return plain.strip("[]")
 
 
 def _meeting(flags: Namespace, warn: Callable[[str], None]) -> Meeting:
@@ -158,7 +217,7 @@ def _meeting(flags: Namespace, warn: Callable[[str], None]) -> Meeting:
         unused("with --rdzv-endpoint", "master_addr", "master_port")
         host, port = _endpoint(flags.rdzv_endpoint, _C10D_PORT if backend == "c10d" else None)
     else:
-        host = flags.master_addr and flags.master_addr.strip("[]")
+        host = flags.master_addr and _host(flags.master_addr)
         port = _whole("--master-port", flags.master_port or "0", 65535)
         if most > 1:
             host = host or variables.LOOPBACK
@@ -196,23 +255,28 @@ def _options(text: str, backend: str, warn: Callable[[str], None]) -> dict[str, 
     return options
 
 
-def _logs(flags: Namespace, nprocs: int, warn: Callable[[str], None]) -> Logs:
+def _logs(flags: Namespace, nprocs: int, own: slice, warn: Callable[[str], None]) -> Logs:
+    """`own`: ours, of the machine's `nprocs` ranks."""
     shown = set(range(nprocs))
     if flags.local_ranks_filter:
         shown = {_whole("--local-ranks-filter", n) for n in flags.local_ranks_filter.split(",")}
+        if min(shown) >= nprocs:
+            warn(f"--local-ranks-filter hides every rank: the last one here is {nprocs - 1}")
     redirects = _streams("--redirects", flags.redirects or "0", nprocs)
     tee = _streams("--tee", flags.tee or "0", nprocs)
     template = (
         flags.log_line_prefix_template
         or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
-        or "[${role_name}${local_rank}]:"
+        or "[${role_name}${rank}]:"
     )
     filters = {1: flags.duplicate_stdout_filters, 2: flags.duplicate_stderr_filters}
     duplicated = {stream: _needles(text) for stream, text in filters.items() if text}
     for stream in duplicated:
         if not any(each & stream for each in tee):
             warn(f"--duplicate-std{('out', 'err')[stream - 1]}-filters has no effect without --tee")
-    return Logs(flags.log_dir, redirects, tee, shown, template, duplicated)
+    numbers = range(nprocs)[own]
+    shown = {index for index, number in enumerate(numbers) if number in shown}
+    return Logs(flags.log_dir, redirects[own], tee[own], shown, template, duplicated, numbers[0])
 
 
 def _needles(text: str) -> list[bytes]:

@@ -17,6 +17,7 @@ from .finding import Found
 from .listing import Record
 
 _REDRAW_EVERY = 1.0
+_JOB = r"[0-9]{1,9}(\.[0-9]{1,9})?"
 
 
 def main() -> NoReturn:
@@ -49,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--json", help="print JSON instead", **as_above)
         if run in (_show, _stop):
             which = "its launcher's pid, or its id in the list. Not needed if there is one job"
+            which += ". Or the JSON report of one that has ended" * (run is _show)
             own.add_argument("job", nargs="?", metavar="PID", help=which)
         return own
 
@@ -81,7 +83,7 @@ def _gpus(options: argparse.Namespace) -> int:
 
 
 def _chosen(name: str | None) -> Found:
-    if name is not None and not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", name):
+    if name is not None and not re.fullmatch(_JOB, name):
         raise UsageError(f"'{wording.printable(name, 40)}' is neither a pid nor a job's id")
     pid, *number = map(int, name.split(".")) if name else [None]
     fitting = [job for job in finding.jobs(pid) if number in ([], [job.id.number])]
@@ -97,6 +99,12 @@ def _chosen(name: str | None) -> Found:
 
 
 def _show(options: argparse.Namespace) -> int:
+    if options.job is not None and not re.fullmatch(_JOB, options.job):
+        from . import story
+
+        report, text = story.read(options.job)
+        print(json.dumps(report, indent=2) if options.json else text)
+        return 0
     job = _chosen(options.job)
     if not options.watch:
         return _print(options, "job_in_full", listing.close_up(job))

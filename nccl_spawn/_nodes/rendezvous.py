@@ -17,11 +17,11 @@ from .._report.console import Console
 from .._supervisor import variables
 from .._system.errors import LaunchError, UsageError
 from .._system.threads import background
-from . import gate, roll_call
-from .links import SILENCE
+from . import addresses, gate, roll_call
 from .terms import Arrival, Meeting, common_terms
 
 _NOTICE_AFTER = 15.0
+_ASKING = 3
 _LINGER = 1.0  # the store may be ours, and the others have yet to read why they cannot run
 _SECOND_HOST = "Does another launcher have --node-rank 0?"
 
@@ -30,6 +30,7 @@ class Round(NamedTuple):
     world: variables.World
     endpoint: socket.socket  # node 0's listener, or another node's connection to it
     token: bytes
+    speaker: int | None  # the first node that writes to our log, unless we are that one
 
 
 def _reason(error: Exception) -> str:
@@ -61,11 +62,19 @@ class Rendezvous:
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # each attempt gets a fresh one
 
     def meet(
-        self, nprocs: int, role: str, restarts: int, max_restarts: int, hang_timeout: float | None
+        self,
+        nprocs: int,
+        role: str,
+        restarts: int,
+        max_restarts: int,
+        hang_timeout: float | None,
+        log: str,
     ) -> Round:
         """torch's calls take no signals, so they run on a thread that we can walk away from."""
         terms = common_terms(self._meeting, max_restarts, hang_timeout)
-        own = Arrival(os.uname().nodename, self._meeting.node_rank, terms, nprocs, role, restarts)
+        own = Arrival(
+            os.uname().nodename, self._meeting.node_rank, terms, nprocs, role, restarts, log
+        )
         rounds: list[Round] = []
         self._in_background(lambda: rounds.append(self._meet(own, max_restarts)))
         notice = time.monotonic() + _NOTICE_AFTER
@@ -73,7 +82,7 @@ class Rendezvous:
             self._pause()
             if time.monotonic() > notice:
                 notice = float("inf")
-                self._console.say(f"waiting for the other nodes at {self._address}")
+                background("notice", self._say_why)
         if rounds:
             self._errors.clear()
             return rounds[0]
@@ -82,6 +91,25 @@ class Rendezvous:
             time.sleep(_LINGER)
             raise LaunchError(f"the nodes disagree: {error}")
         raise LaunchError(f"the rendezvous at {self._address} failed: {_reason(error)}")
+
+    def _say_why(self) -> None:
+        """The store's client is blocked in the rendezvous, so this takes another."""
+        if not (why := self._obstacle()):
+            with suppress(Exception):
+                why = self._who_is_missing(self._open_store(False, _ASKING))
+        self._console.say(
+            f"waiting for the other nodes at {self._address}" + f": {why}" * bool(why)
+        )
+
+    def _who_is_missing(self, store: Any) -> str:
+        from torch.distributed import PrefixStore
+
+        if self._static:
+            return roll_call.missing(PrefixStore(f"nccl_spawn/{self._round}", store))
+        come = store.add(f"nccl_spawn/come/{self._meeting.run_id}/{self._round}", 0)
+        return (
+            f"{come} of the {self._meeting.min_nodes} that it takes have come with this --rdzv-id"
+        )
 
     def watch_for_newcomers(self, post: Callable[[Event], None]) -> Callable[[], None]:
         """Return what ends the watch."""
@@ -114,11 +142,16 @@ class Rendezvous:
         if node == 0:
             address = self._own_address()
             endpoint = gate.listen(address)
-            ports = self._host_store(address), endpoint.getsockname()[1]
-            store.set("hub", json.dumps([address, *ports, gate.new_token().hex()]))
-        address, port, hub_port, token = json.loads(store.get("hub"))
-        if node != 0:
-            endpoint = socket.create_connection((address, hub_port), timeout=SILENCE)
+            ports = self._host_store(), endpoint.getsockname()[1]
+            offered = addresses.offered(address, self._meeting.local_address)
+            store.set("hub", json.dumps([offered, *ports, gate.new_token().hex()]))
+        offered, port, hub_port, token = json.loads(store.get("hub"))
+        if node == 0:
+            is_reached = port == self._meeting.port or addresses.is_own(address)
+            address = address if is_reached else variables.LOOPBACK
+        else:
+            endpoint, reached = addresses.dial(offered, hub_port)
+            address = offered[0] if port == self._meeting.port else reached
             endpoint.sendall(gate.greeting(bytes.fromhex(token), node))
         self._round += 1
 
@@ -141,7 +174,8 @@ class Rendezvous:
             max_restarts=max_restarts,
             agent_store=True,
         )
-        return Round(world, endpoint, bytes.fromhex(token))
+        speaker = next((n for n, each in enumerate(roster[:node]) if each.log == own.log), None)
+        return Round(world, endpoint, bytes.fromhex(token), speaker)
 
     def _gather_static(self, own: Arrival) -> tuple[Any, int, list[Arrival]]:
         from torch.distributed import PrefixStore
@@ -165,6 +199,8 @@ class Rendezvous:
             side = PrefixStore(f"nccl_spawn/terms/{self._meeting.run_id}", self._store)
             roll_call.check_terms(side, own)
             self._in_background(lambda: self._keep_terms(side, own))
+        with suppress(RuntimeError):  # torch's rendezvous reports a store that is gone
+            self._store.add(f"nccl_spawn/come/{self._meeting.run_id}/{self._round}", 1)
         met = self._handler.next_rendezvous()
         store, node, nodes = (
             met if isinstance(met, tuple) else (met.store, met.rank, met.world_size)
@@ -209,26 +245,32 @@ class Rendezvous:
     def _await_host(self, seconds: int) -> None:
         """torch would wait twice as long, back off by seconds, and not say what went wrong."""
         deadline = time.monotonic() + seconds
-        while True:
-            try:
-                socket.create_connection((self._host, self._meeting.port), timeout=2).close()
-                return
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    reason = error.strerror or error
-                    raise LaunchError(f"no answer in {seconds} s ({reason})") from None
+        while obstacle := self._obstacle():
+            if time.monotonic() > deadline:
+                raise LaunchError(f"no answer in {seconds} s: {obstacle}")
             time.sleep(0.1)
+
+    def _obstacle(self) -> str:
+        try:
+            socket.create_connection((self._host, self._meeting.port), timeout=2).close()
+        except socket.gaierror as error:
+            return f"that name does not resolve ({error.strerror})"
+        except OSError as error:
+            return f"that port does not answer ({error.strerror or error})"
+        return ""
 
     def _own_address(self) -> str:
         if self._static or self._host in ("localhost", variables.LOOPBACK):
             return self._host
         return self._meeting.local_address or socket.getfqdn()
 
-    def _host_store(self, address: str) -> int:
+    def _host_store(self) -> int:
         """Return the port of a store for the ranks that no earlier attempt has used."""
         from torch.distributed import TCPStore
 
         if self._static and self._round == 0:
             return self._meeting.port  # the rendezvous's own, as under torchrun
-        self._ranks_store = TCPStore(address, 0, None, True, timedelta(seconds=60), False)
+        self._ranks_store = TCPStore(
+            variables.LOOPBACK, 0, None, True, timedelta(seconds=60), False
+        )
         return int(self._ranks_store.port)

@@ -57,6 +57,11 @@ def take_static(store: Any, own: Arrival, nodes: int) -> list[Arrival]:
             return roster
 
 
+def missing(store: Any) -> str:
+    who = wording.printable(store.get("missing").decode()) if store.check(["missing"]) else "node 0"
+    return f"{who} {'has' if who.startswith('node ') else 'have'} not come"
+
+
 def _take_ticket(store: Any, own: Arrival) -> int:
     ticket = int(store.add("tickets", 1))
     store.set(f"arrival/{ticket}", json.dumps(own))
@@ -80,11 +85,11 @@ def _call_roll(store: Any, own: Arrival, nodes: int) -> list[Arrival]:
                 del present[ticket]
 
     while len(present) < nodes:
+        absent = set(range(nodes)) - {each.node for each in present.values()}
+        store.set("missing", who := wording.numbered("node", absent))
         try:
             arrival = _parse(store.get(f"arrival/{(ticket := next(tickets))}"))
         except RuntimeError:  # torch's errors for a timeout are of this class
-            missing = set(range(nodes)) - {each.node for each in present.values()}
-            who = wording.numbered("node", missing)
             raise LaunchError(f"{who} did not come within its timeout") from None
         present[ticket] = arrival
         if len(present) == nodes or _problem(present, ticket):

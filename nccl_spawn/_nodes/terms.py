@@ -44,6 +44,7 @@ class Arrival(NamedTuple):
     nprocs: int
     role: str
     restarts: int
+    log: str = ""  # the same for those that write to one
 
 
 def disagreement(first: Arrival, second: Arrival) -> str | None:

@@ -143,6 +143,8 @@ class Finish(NamedTuple):
 
     outcome: Outcome
     again: Literal["restart", "resize"] | None
+    is_spoken_for: bool = False  # another node tells the cause, in the same log
+    requeues: bool = False
 
 
 @record

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from .._system.signals import PASSED
 from . import blame, other_nodes
 from .actions import Finish, Result
 from .events import Cleared
@@ -29,8 +30,10 @@ def finish_if_due(state: State, now: float) -> Result:
         return state, ()
     outcome = other_nodes.whole_outcome(state)
     again = _again(state, outcome)
+    is_heard = not stops.awaited_nodes(state)  # else the nodes may differ on the cause
+    finish = Finish(outcome, again, is_heard and other_nodes.is_spoken_for(state))
     if again is None:
-        return state._replace(phase="over"), (Finish(outcome, None),)
+        return state._replace(phase="over"), (finish._replace(requeues=_requeues(state, outcome)),)
     fresh = State(
         state.rules,
         state.started,
@@ -38,7 +41,7 @@ def finish_if_due(state: State, now: float) -> Result:
         state.restarts + (again == "restart"),
         joining_since=state.joining_since,
     )
-    return fresh, (Finish(outcome, again),)
+    return fresh, (finish,)
 
 
 def _waits_for_others(state: State, now: float) -> bool:
@@ -49,6 +52,14 @@ def _waits_for_others(state: State, now: float) -> bool:
         return True
     since = max(state.stop.at, state.swept_at)
     return now < since + state.rules.settings.shutdown_timeout + OTHERS_WAIT
+
+
+def _requeues(state: State, outcome: Outcome) -> bool:
+    """Once, after a scheduler's warning and nothing else."""
+    was_warned = bool(outcome.causes) and all(each.signum in PASSED for each in outcome.causes)
+    ends = (each.end in ("finished", "stopped") and not each.aborted for each in outcome.ranks)
+    is_clean = all(ends) and not (outcome.failures or outcome.leaks or state.is_cancelled)
+    return state.rules.requeues and state.node == 0 and was_warned and is_clean
 
 
 def _again(state: State, outcome: Outcome) -> Literal["restart", "resize"] | None:

@@ -64,6 +64,7 @@ class Placed(NamedTuple):
     nodes: int = 1
     restarts: int = 0
     size: int = 0  # the ranks of all nodes, if there are several
+    speaker: int | None = None  # as in State
 
 
 @record

@@ -45,6 +45,14 @@ def losses(state: State) -> tuple[Cause, ...]:
     return tuple(cause for node, cause in lost if node == 0 or not state.others[node].end)
 
 
+def is_spoken_for(state: State) -> bool:
+    """Whether an earlier node tells what concerns the whole job, in the same log."""
+    if state.speaker is None or losses(state) or state.impatient:
+        return False
+    speaker = state.others.get(state.speaker)
+    return speaker is not None and speaker.pictured != ANY  # else it lacks this world
+
+
 def are_closing(state: State) -> bool:
     return all(state.others[node].closing for node in stops.awaited_nodes(state))
 
@@ -78,6 +86,8 @@ def share(state: State, now: float) -> Result:
         deadlock=state.watch.deadlock if state.node == 0 and not state.stop else None,
         idle=bool(state.rules.settings.hang_timeout) and hangs.is_idle(state, now),
         still=standstill.is_still(state),
+        has_begun=any(rank.has_begun for rank in state.ranks),
+        has_timed_out=not state.stop and stops.is_past_timeout(state, now),
         wanted=state.picture.wanted,
         gentle=state.picture.gentle,
         pictured=state.picture.served,

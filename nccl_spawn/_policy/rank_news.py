@@ -87,7 +87,8 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
 def _stop_for_rank(state: State, index: int, signum: int, now: float) -> Result:
     if state.stop:  # then the signal is most likely our own
         return state, ()
-    return stops.begin_for(state, Cause("signal", signum=signum, rank=state.number(index)), now)
+    target = None if signum in state.passed else state.number(index)
+    return stops.begin_for(state, Cause("signal", signum=signum, rank=target), now)
 
 
 def _record_signals(rank: RankState, message: object, stopping: bool, now: float) -> RankState:

@@ -39,6 +39,13 @@ Occasion = (
 )
 
 
+class Limits(NamedTuple):
+    """A scheduler's."""
+
+    kill_wait: float | None = None  # from its SIGTERM to its SIGKILL
+    ends_at: float | None = None  # monotonic: when it will send that SIGTERM
+
+
 class Rules(NamedTuple):
     """What is fixed for the whole job."""
 
@@ -53,7 +60,10 @@ class Rules(NamedTuple):
     replaces_lost_nodes: bool = False
     host: str = ""
     wraps: bool = False  # one command that starts its own ranks
-    extends_grace: bool = False  # there, if no grace was given: see worlds/following.py
+    is_wrapped: bool = False  # a world below that
+    has_grace: bool = True  # the user has set one
+    limits: Limits = Limits()
+    requeues: bool = False
     is_world: bool = False  # of ranks that we did not launch: see worlds/
 
     @property
@@ -236,6 +246,8 @@ class NodeView(NamedTuple):
     deadlock: Hang | None = None  # node 0's verdict
     idle: bool = False  # for the hang timeout
     still: bool = False  # it is at a standstill
+    has_begun: bool = False  # one of its ranks has
+    has_timed_out: bool = False
     wanted: int = 0  # the last picture that it has asked for
     gentle: bool = False  # that is for a stall
     pictured: int = 0  # the last for which it has given its part
@@ -322,6 +334,7 @@ class State(NamedTuple):
     node: int = 0
     first_rank: int | None = None
     size: int = 0  # the ranks of all nodes
+    speaker: int | None = None  # an earlier node that writes to the same log
     children: tuple[Child, ...] = ()  # those launched so far
     ranks: tuple[RankState, ...] = ()  # by local rank
 
@@ -333,8 +346,10 @@ class State(NamedTuple):
     interrupt: tuple[str, float] | None = None  # the source and time of the first Ctrl-C
     debugger_interrupt: tuple[str, float] | None = None
     impatient: bool = False
+    is_cancelled: bool = False  # a signal that always stops a job has reached the launcher
     noticed: bool = False
     passing: tuple[tuple[int, float], ...] = ()
+    passed: frozenset[int] = frozenset()  # that the launcher has had, and passed on
     from_terminal: frozenset[int] = frozenset()  # signals that the launcher's whole group has had
     has_killed_all: bool = False
     level: Level = Level()  # what the ranks were last told

@@ -188,6 +188,7 @@ def _on_placed(state: State, placed: e.Placed, now: float) -> State:
         node=placed.node,
         others={node: NodeView() for node in range(placed.nodes) if node != placed.node},
         restarts=placed.restarts,
+        speaker=placed.speaker,
     )
 
 

@@ -53,6 +53,7 @@ class Spec(NamedTuple):
     signals_groups: bool = False  # a stop's signal goes to the whole process group
     scratch_folder: str = ""
     is_whole: bool = True  # as in Whole
+    host: str = ""  # if there are several
 
 
 class RankFds(NamedTuple):

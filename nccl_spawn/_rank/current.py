@@ -10,8 +10,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Literal
 
+from .._system import own_lines
 from .._system.pristine import thread, time
-from .._system.terminal import line_break
 from .._system.threads import Flag
 
 if TYPE_CHECKING:  # so that this file imports on every system
@@ -97,7 +97,8 @@ rank: CurrentRank | None = None
 def warn(text: str) -> None:
     who = f"rank {rank.spec.rank}: " if rank else ""
     with suppress(OSError):
-        os.write(2, line_break(2) + f"nccl_spawn: {who}{text}\n".encode())
+        stamp = "" if os.isatty(2) else own_lines.stamp(rank.spec.host if rank else "")
+        os.write(2, own_lines.line_break(2) + f"nccl_spawn: {who}{text}{stamp}\n".encode())
 
 
 def flush_streams() -> None:

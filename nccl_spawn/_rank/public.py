@@ -8,6 +8,7 @@ from . import current
 
 if sys.platform == "linux":
     from .._protocol.messages import Cooperates
+    from .._system.pristine import thread
     from .groups import communicators, teardown
 
 
@@ -16,6 +17,7 @@ def should_stop() -> bool:
 
     Call it once per step on every rank. From its first call, a stop signal no longer raises in
     this rank, so that the ranks can leave the loop together and still use collectives to save.
+    SIGUSR1 and SIGUSR2 then stop the job too, unless the script handles them.
     Outside nccl_spawn it returns False.
     """
     rank = current.rank
@@ -24,6 +26,10 @@ def should_stop() -> bool:
     if not rank.cooperates:
         rank.cooperates = True
         rank.send(Cooperates())
+        if thread.get_ident() == rank.main_thread:
+            from .patches import signal_handlers
+
+            signal_handlers.take_warnings()
     connection = rank.connection
     if not connection.detached:
         with suppress(OSError):

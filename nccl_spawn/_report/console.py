@@ -5,11 +5,12 @@ import select
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 
+from .._system import own_lines
 from .._system.pristine import time
-from .._system.terminal import line_break
 from .._system.threads import background
 from . import wording
 
@@ -85,13 +86,30 @@ class Writer:
                 return
 
 
+def _append(path: str, data: bytes) -> None:
+    with open(path, "ab") as file:
+        file.write(data)
+
+
 class Console(Writer):
     """Our own messages."""
 
     def __init__(self) -> None:
         super().__init__(2)
         self.is_shared = False  # ranks write there too
+        self.host = ""  # if there are several
+        self.log: str | None = None  # a file that gets every message too
         self._said_at = float("-inf")
+        self._is_muted = False
+
+    @contextmanager
+    def muted(self, is_muted: bool) -> Iterator[None]:
+        """For what another node says in the same place. Our own log still gets it."""
+        self._is_muted = is_muted
+        try:
+            yield
+        finally:
+            self._is_muted = False
 
     def say(self, text: str, alarm: bool = False) -> None:
         self.say_later(lambda: text, alarm)
@@ -101,20 +119,29 @@ class Console(Writer):
         stream = sys.stderr
         red = alarm and stream is sys.__stderr__ and os.isatty(2) and not os.environ.get("NO_COLOR")
 
-        def data() -> bytes:
-            head, newline, rest = f"nccl_spawn: {wording.inert(make())}".partition("\n")
-            head = f"\x1b[1;31m{head}\x1b[0m" if red else head
-            return f"{head}{newline}{rest}\n".encode(errors="backslashreplace")
+        text, stamp = cache(make), own_lines.stamp(self.host)
 
+        def data(form: str) -> bytes:
+            head, newline, rest = f"nccl_spawn: {wording.inert(text())}".partition("\n")
+            return f"{form.replace('{}', head, 1)}{newline}{rest}\n".encode(
+                errors="backslashreplace"
+            )
+
+        stamped = partial(data, "{}" + stamp)
+        shown = partial(data, "\x1b[1;31m{}\x1b[0m" if red else "{}") if os.isatty(2) else stamped
+        if log := self.log:
+            self.submit(lambda: _append(log, stamped()))
+        if self._is_muted:
+            return
         if stream is sys.__stderr__ or stream is None:
             # Not through the stream: a stalled write keeps its lock.
             is_broken = self.open_line is not None  # by that call
-            self._write_later(data if is_broken else lambda: self._on_its_own_line(data()), 0)
+            self._write_later(shown if is_broken else lambda: self._on_its_own_line(shown()), 0)
         else:  # a notebook, or a test's capture
-            self.submit(lambda: (stream.write(data().decode()), stream.flush()))
+            self.submit(lambda: (stream.write(data("{}").decode()), stream.flush()))
 
     def _on_its_own_line(self, data: bytes) -> bytes:
         """Where we cannot see the line's end, that takes an empty one. Not between our own."""
         before, self._said_at = self._said_at, time.monotonic()
         is_needless = self._said_at < before + _TOGETHER and not os.path.isfile("/dev/stderr")
-        return data if is_needless or not self.is_shared else line_break(self.fd) + data
+        return data if is_needless or not self.is_shared else own_lines.line_break(self.fd) + data

@@ -9,7 +9,7 @@ from .._policy.waits.verdicts import Wait
 from .._protocol.sightings import UNKNOWN_SIZE
 from .._system import signals
 from .._system.errors import UsageError
-from . import last_screen, wording
+from . import last_screen, notices, wording
 from .console import Console
 from .milestones import Milestones
 
@@ -37,6 +37,7 @@ def earlier_attempt(outcome: Outcome, milestones: Milestones) -> dict[str, objec
         "cause": _cause(outcome),
         "exit_status": outcome.exit_status,
         "traceback": wording.clipped(first) or None,
+        "picture": _picture(milestones),
         "times": milestones.times,
     }
 
@@ -78,6 +79,7 @@ def _document(outcome: Outcome, milestones: Milestones, restarts: int) -> dict[s
         "exit_status": outcome.exit_status,
         "restarts": restarts,
         "cause": _cause(outcome),
+        "picture": _picture(milestones),
         "ranks": [_rank(rank, rank.rank in outcome.latecomers) for rank in outcome.ranks],
         "times": milestones.times,
         "leftovers": [each._asdict() for each in outcome.leftovers],
@@ -85,6 +87,10 @@ def _document(outcome: Outcome, milestones: Milestones, restarts: int) -> dict[s
         "nodes_with_survivors": outcome.nodes_with_survivors,
         "gpus": [each._asdict() for each in outcome.gpus],
     }
+
+
+def _picture(milestones: Milestones) -> str | None:
+    return wording.clipped(notices.in_full(*milestones.shown), 64_000) if milestones.shown else None
 
 
 def _cause(outcome: Outcome) -> dict[str, object]:

@@ -18,7 +18,23 @@ _OUR_FAULT = "the supervisor itself failed: "
 
 def show_aftermath(outcome: Outcome, console: Console) -> None:
     """Everything but the cause."""
-    _show_clean_up(outcome, console)
+    show_clean_up(outcome, console)
+    show_echoes(outcome, console)
+
+
+def show_echoes(outcome: Outcome, console: Console) -> None:
+    """What has befallen the job's other ranks."""
+    if outcome.nodes_with_survivors:
+        where = wording.numbered("node", outcome.nodes_with_survivors)
+        console.say(f"processes of the job outlived SIGKILL on {where}", alarm=True)
+    for rank in outcome.ranks:
+        for note in rank.notes if rank.end == "stopped" else ():
+            console.say(f"rank {rank.rank} {wording.printable(note)}")
+    killed = [rank.rank for rank in outcome.ranks if rank.end == "killed"]
+    if killed and outcome.cause.kind == "success":
+        console.say(f"warning: {wording.ranks(killed)} finished, then hung at exit; killed")
+    elif killed:
+        console.say(f"{wording.ranks(killed)} had to be killed")
     if hidden := [rank.rank for rank in outcome.failures if rank.is_hidden]:
         console.say(f"the wrapper of {wording.ranks(hidden)} has exited with 0, after a failure")
     for wrapper in outcome.wrappers[:1]:
@@ -122,25 +138,15 @@ def leak_text(outcome: Outcome) -> str:
     )
 
 
-def _show_clean_up(outcome: Outcome, console: Console) -> None:
+def show_clean_up(outcome: Outcome, console: Console) -> None:
+    """Of this node."""
     if outcome.leftovers:
         console.say(f"warning: ended what the job left behind:{processes(outcome.leftovers)}")
     if outcome.survivors:
         console.say(leak_text(outcome), alarm=True)
-    if outcome.nodes_with_survivors:
-        where = wording.numbered("node", outcome.nodes_with_survivors)
-        console.say(f"processes of the job outlived SIGKILL on {where}", alarm=True)
     for cause in outcome.causes:
         if cause.kind == "internal" and cause != outcome.cause:
             console.say(_OUR_FAULT + cause.text)
-    for rank in outcome.ranks:
-        for note in rank.notes if rank.end == "stopped" else ():
-            console.say(f"rank {rank.rank} {wording.printable(note)}")
-    killed = [rank.rank for rank in outcome.ranks if rank.end == "killed"]
-    if killed and outcome.cause.kind == "success":
-        console.say(f"warning: {wording.ranks(killed)} finished, then hung at exit; killed")
-    elif killed:
-        console.say(f"{wording.ranks(killed)} had to be killed")
     if outcome.gpus:
         parts = (wording.gpu(gpu.number, gpu.state, gpu.detail) for gpu in outcome.gpus)
         console.say(f"memory: {', '.join(parts)}")

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from .._policy import other_nodes
 from .._policy.actions import Action, Notice, SayUnwatched, Show
 from .._policy.state import State
 from .._policy.stop import deadlines
@@ -12,6 +13,7 @@ from . import causes, hang_text, picture, wording
 from .console import Console
 
 _NAMED = 4
+_OF_THE_WHOLE_JOB = ("deadlock", "hang", "standstill", "timeout")
 _ADVICE = (
     "\nThe job is left as it is. Ctrl-C stops it; "
     "--hang-timeout or NCCL_SPAWN_HANG_TIMEOUT would have."
@@ -19,12 +21,16 @@ _ADVICE = (
 
 
 def announce(action: Action, state: State, console: Console) -> None:
+    is_of_all = isinstance(action, Show) and action.occasion in _OF_THE_WHOLE_JOB
+    with console.muted(is_of_all and other_nodes.is_spoken_for(state)):
+        _announce(action, state, console)
+
+
+def _announce(action: Action, state: State, console: Console) -> None:
     match action:
         case Show("stall", views, hang):
             for wait in {wait.where: wait for wait in hang.waits}.values():
                 console.say(hang_text.stall(wait, views))
-        case Show("standstill"):
-            console.say_later(lambda: _standstill(action))
         case Show("kill") if state.rules.wraps:
             console.say("the command has not ended and will be killed")
         case Show() if state.rules.wraps:
@@ -32,13 +38,18 @@ def announce(action: Action, state: State, console: Console) -> None:
             console.say(f"{head}no process of the command has a group now, so there are no stacks")
         case SayUnwatched(processes):
             console.say(_unwatched(processes))
-        case Show(occasion, views, hang):  # it reads source files, whose disk may be what hangs
-            head = heading(action, state)
+        case Show(occasion):  # it reads source files, whose disk may be what hangs
             alarm = occasion == "deadlock"
             advice = _ADVICE * (alarm and not state.rules.settings.hang_timeout)
-            console.say_later(lambda: f"{head}\n{picture.draw(views, hang)}{advice}", alarm)
+            console.say_later(lambda: in_full(action, state) + advice, alarm)
         case Notice():
             console.say(_waiting_for(action, state))
+
+
+def in_full(show: Show, state: State) -> str:
+    if show.occasion == "standstill":
+        return _standstill(show)
+    return f"{heading(show, state)}\n{picture.draw(show.views, show.hang)}"
 
 
 def heading(show: Show, state: State) -> str:

@@ -16,8 +16,8 @@ _PLUMBING = re.compile(
 )
 
 
-def render(frames: Sequence[Frame]) -> str:
-    return _clipped(list(map(_in_full, without_launcher(frames))))
+def render(frames: Sequence[Frame], with_source: bool = True) -> str:
+    return _clipped([_in_full(each, with_source) for each in without_launcher(frames)])
 
 
 def shared_depth(stacks: Sequence[Sequence[Frame]]) -> int | None:
@@ -52,10 +52,10 @@ def has_script(frames: Sequence[Frame]) -> bool:
     return any(map(is_own, frames))
 
 
-def _in_full(frame: Frame) -> list[str]:
+def _in_full(frame: Frame, with_source: bool = True) -> list[str]:
     import linecache
 
-    source = linecache.getline(frame.file, frame.line).strip()
+    source = linecache.getline(frame.file, frame.line).strip() if with_source else ""
     heading = f'    File "{frame.file}", line {frame.line}, in {frame.function}'
     return [heading, f"      {source}"] if source else [heading]
 

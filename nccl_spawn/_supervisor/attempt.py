@@ -177,6 +177,6 @@ class Attempt:
                 self.gpus.finish(())
                 raise
             note("swept")
-            gpus = self.gpus.finish(swept.survivors)
+            gpus = self.gpus.finish(swept.survivors, hurry())
             note("checked")
         return e.Cleared(time.time() - time.monotonic(), *swept, gpus)

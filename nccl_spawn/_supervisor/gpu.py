@@ -43,6 +43,7 @@ class GpuCheck:
         self._before: dict[int, _Reading] = {}
         self._ours: dict[int, set[int]] = {}  # by each GPU that we used: our pids that NVML listed
         self._opened: set[int] = set()
+        self._wait = DRIVER_WAIT
         self._verdicts: tuple[Gpu, ...] | None = None
 
     def start(self) -> None:
@@ -56,12 +57,13 @@ class GpuCheck:
             self._opened.update(device_files.holders(pids))
             self._wake.set()
 
-    def finish(self, survivors: Iterable[Leftover]) -> tuple[Gpu, ...]:
+    def finish(self, survivors: Iterable[Leftover], is_hurried: bool = False) -> tuple[Gpu, ...]:
         if self._thread is None:
             return ()
+        self._wait = DRIVER_WAIT / 6 if is_hurried else DRIVER_WAIT
         self._survivors = {each.pid for each in survivors}
         self._wake.set()
-        self._thread.join(DRIVER_WAIT + 1)
+        self._thread.join(self._wait * 4 / 3)
         if self._verdicts is None:
             return tuple(Gpu(n, None, "unknown", "the driver did not answer") for n in self._ours)
         return self._verdicts
@@ -81,7 +83,7 @@ class GpuCheck:
             if self._survivors is None:
                 self._wake.wait(pause)
             pause = min(1.5 * pause, 30)
-        deadline = time.monotonic() + DRIVER_WAIT
+        deadline = time.monotonic() + self._wait
         while True:
             self._verdicts = self._judge(self._survivors)
             awaited = (gpu for gpu in self._verdicts if gpu.detail != _NO_FIGURE)
@@ -136,12 +138,17 @@ class GpuCheck:
                 if minor in holders
                 else Gpu(minor, None, "unknown", advice)
                 for minor in sorted(self._opened)
+                if minor in holders or len(self._opened) <= len(_visible()) or _may_use(minor, None)
             )
         readings = self._read()
         for number, now in readings.items():
             if now.used is None and now.minor in holders.keys() | self._opened:
                 self._ours.setdefault(number, set())
-        return tuple(self._judge_one(n, readings.get(n), holders) for n in sorted(self._ours))
+        # NCCL opens every GPU. Where NVML shows our pids, those tell which we have used.
+        is_listed = any(self._ours.values())
+        own = (n for n, pids in self._ours.items() if pids or not is_listed)
+        own = (n for n in own if is_listed or _may_use(n, self._before.get(n)))
+        return tuple(self._judge_one(n, readings.get(n), holders) for n in sorted(own))
 
     def _judge_one(self, number: int, now: _Reading | None, holders: dict[int, set[int]]) -> Gpu:
         if now is None:
@@ -159,6 +166,20 @@ class GpuCheck:
         if ours and now.pids:  # NVML showed our pids and now shows only others
             return Gpu(number, now.uuid, "freed", f"{more}, by other processes")
         return Gpu(number, now.uuid, "unknown", f"{more}, and NVML does not say by whom")
+
+
+def _visible() -> list[str]:
+    return list(filter(None, map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))))
+
+
+def _may_use(number: int, reading: _Reading | None) -> bool:
+    """CUDA numbers GPUs of one kind as NVML does. A MIG instance's id does not tell its GPU."""
+    names = _visible()
+    by_id = (not reading or name[:4] != "GPU-" or reading.uuid.startswith(name) for name in names)
+    return not names or any(
+        int(name) == number if name.isdecimal() else is_it
+        for name, is_it in zip(names, by_id, strict=True)
+    )
 
 
 def _held(number: int, uuid: str | None, pids: Iterable[int]) -> Gpu:

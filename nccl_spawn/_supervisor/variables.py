@@ -11,6 +11,16 @@ from .._system.errors import UsageError
 LOOPBACK = "127.0.0.1"
 
 
+class Task(NamedTuple):
+    """A launcher's place among several on one machine, each of which has one rank."""
+
+    number: int
+    tasks: int  # on its machine
+    node: int
+    nodes: int
+    has_own_gpu: bool = False  # and sees no other
+
+
 class World(NamedTuple):
     """This node's place in one attempt."""
 
@@ -29,6 +39,8 @@ class World(NamedTuple):
     max_restarts: int = 0
     agent_store: bool = False  # a supervisor hosts the store, not rank 0
     private: bool = False  # we chose the address, so the store is for this machine only
+    task: Task | None = None
+    is_sruns: bool = False  # each rank is one of its tasks
 
 
 def defaults(nprocs: int, environment: Mapping[str, str]) -> dict[str, str]:
@@ -58,8 +70,14 @@ def place(spec: Spec, world: World) -> Spec:
         "TORCHELASTIC_MAX_RESTARTS": world.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": world.agent_store,
     }
+    if task := world.task:
+        variables |= {"LOCAL_RANK": 0 if task.has_own_gpu else task.number, "GROUP_RANK": task.node}
+        variables |= {"LOCAL_WORLD_SIZE": task.tasks, "GROUP_WORLD_SIZE": task.nodes}
+    if world.is_sruns:  # Lightning would take it for torchrun's, and not requeue
+        del variables["TORCHELASTIC_RUN_ID"]
     return spec._replace(
         rank=rank,
+        host=os.uname().nodename * (world.nodes > 1),
         environment={**spec.environment, **{name: str(value) for name, value in variables.items()}},
         loopback_port=world.port if world.private else None,
         keep_store=True,

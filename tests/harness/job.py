@@ -19,6 +19,7 @@ SANDBOXED = "JOB_ALONE_IN_SANDBOX" in os.environ and os.getpid() == 1  # see kee
 INHERITED_PATH = os.environ.get("PYTHONPATH")  # where the package is, if it is not installed
 # Lines that come and go with the machine's resolver and its load.
 NOISE = ["hostname of the client socket", "waiting for the other nodes"]
+STAMP = r" \[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?: \S+)?\](?=\n)"
 STANDSTILL = r"(?s)nccl_spawn: standstill: .*?The job is left as it is\.\n"
 
 
@@ -91,12 +92,12 @@ class Job:
 
     @property
     def standstills(self):
-        return re.findall(STANDSTILL, self._read("err"))
+        return re.findall(STANDSTILL, re.sub(STAMP, "", self._read("err")))
 
     @property
     def err(self):
-        """Without those: on a busy machine, a job may wait that long for its test."""
-        lines = re.sub(STANDSTILL, "", self._read("err")).splitlines(keepends=True)
+        """Without our times, or those: on a busy machine a job may wait that long for its test."""
+        lines = re.sub(f"{STANDSTILL}|{STAMP}", "", self._read("err")).splitlines(keepends=True)
         return "".join(line for line in lines if not any(text in line for text in NOISE))
 
     @property

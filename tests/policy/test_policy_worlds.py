@@ -73,7 +73,7 @@ def test_its_signal_sets_a_deadline_only_for_a_rank_that_would_be_dead():
 def stopped_with(asked, *messages, **rules):
     first = [each for n in (0, 1) for each in within(1, n, *messages)]
     signals = [each for n in (0, 1) for each in within(2.5, n, m.Heard(SIGTERM))]
-    return [*two_ranks(), *first, (2, asked), *signals], {**WRAP, "extends_grace": True, **rules}
+    return [*two_ranks(), *first, (2, asked), *signals], {**WRAP, "has_grace": False, **rules}
 
 
 HANDLES = m.Handlers(frozenset([SIGTERM]))
@@ -93,7 +93,7 @@ def test_the_grace_lasts_while_a_rank_that_would_have_lived_on_is_working(how):
     ("asked", "how", "rules"),
     [
         (e.Signalled(SIGTERM), m.Taken(SIGTERM, True), {}),
-        (e.Signalled(SIGTERM), HANDLES, {"extends_grace": False}),
+        (e.Signalled(SIGTERM), HANDLES, {"has_grace": True}),
         (e.StopAsked(), HANDLES, {}),
         (e.Tick(), HANDLES, {"timeout": 2}),
     ],

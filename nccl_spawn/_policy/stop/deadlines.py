@@ -26,6 +26,12 @@ def grace(state: State) -> float:
     return state.stop.grace if state.stop else state.rules.settings.shutdown_timeout
 
 
+def is_out_of_time(state: State, now: float) -> bool:
+    """A scheduler's SIGKILL may be near, so the sweep must not wait."""
+    is_over = state.stop is not None and now >= state.stop.at + state.stop.grace
+    return is_over and state.is_cancelled and state.rules.limits.kill_wait is not None
+
+
 def late_point(state: State, otherwise: float = float("inf")) -> float:
     """From here on no proof is needed to free a rank. `otherwise` stands in for began()."""
     since = began(state)

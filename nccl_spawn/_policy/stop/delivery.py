@@ -8,7 +8,7 @@ from ..actions import Action, OfferCtrlC, Result, Send
 from ..blame import SAME_SIGNAL, is_blamed
 from ..events import PictureAsked, Signalled, StopAsked
 from ..outcome import Cause
-from ..state import RankState, State
+from ..state import Limits, RankState, State
 from ..waits import pictures
 from . import stops
 
@@ -37,7 +37,7 @@ def _on_signal(state: State, signum: int, source: str, now: float) -> Result:
             return state, ()
     if signum in PASSED and not is_stop(state, signum):
         passing = (*state.passing, (signum, now)) if state.phase == "running" else ()
-        return state._replace(passing=passing), ()
+        return state._replace(passing=passing, passed=state.passed | {signum}), ()
     if not is_stop(state, signum):
         last = state.debugger_interrupt
         if last and source != last[0] and now - last[1] <= SAME_SIGNAL:
@@ -49,7 +49,17 @@ def _on_signal(state: State, signum: int, source: str, now: float) -> Result:
             state = state._replace(interrupt=(source, now))
         elif source == state.interrupt[0] and now - state.interrupt[1] > SAME_SIGNAL:
             state = state._replace(impatient=True)
+    if signum in STOPS:
+        state = _cancelled(state, signum, now)
     return stops.begin_for(state, Cause("signal", signum=signum), now)
+
+
+def _cancelled(state: State, signum: int, now: float) -> State:
+    """A stop that is under way has no more time than this signal leaves it."""
+    if (stop := state.stop) and state.rules.limits != Limits():
+        left = now - stop.at + stops.grace_for(state, signum, now)
+        state = state._replace(stop=stop._replace(grace=min(stop.grace, left)))
+    return state._replace(is_cancelled=True)
 
 
 def on_request(state: State, asked: Signalled | StopAsked | PictureAsked, now: float) -> Result:
@@ -59,7 +69,9 @@ def on_request(state: State, asked: Signalled | StopAsked | PictureAsked, now: f
         return pictures.take(state, asked.occasion, now)
     signum = SIGKILL if asked.at_once else SIGTERM
     state, begun = stops.begin_for(
-        state, Cause("signal", signum=signum, text=", from nccl-jobs"), now
+        _cancelled(state, SIGTERM, now),
+        Cause("signal", signum=signum, text=", from nccl-jobs"),
+        now,
     )
     if asked.at_once and state.stop:  # the other nodes learn of it by the stop's signal
         state = state._replace(stop=state.stop._replace(signum=SIGKILL))
@@ -112,7 +124,7 @@ def send_the_stop(state: State, now: float) -> Result:
         if child.signalled == wanted or index in held_back:
             continue
         needs_it = rank.alive and child.signalled == "no"
-        needs_it = needs_it and not _has_had(rank, stop.signum, stop.at)
+        needs_it &= stop.signum not in state.passed and not _has_had(rank, stop.signum, stop.at)
         if needs_it:
             signum = stops.signal_for(state, rank)
             rank = _expecting(rank, signum)

@@ -1,5 +1,6 @@
 """Gives what is still there when the ranks have ended the rest of the grace, and then sweeps."""
 
+from ..._system.signals import PASSED
 from ..._system.sweep import Leftover
 from ..actions import ListRemaining, Result
 from ..state import Rest, State
@@ -22,6 +23,8 @@ def sweep_if_due(state: State, now: float) -> Result:
         return state, ()
     rest = state.rest or Rest(now, float("-inf"))
     deadline = (state.stop.at if state.stop else rest.since) + deadlines.grace(state)
+    if state.stop and state.stop.signum in PASSED:  # that grace is for the ranks' save
+        deadline = min(deadline, rest.since + state.rules.settings.shutdown_timeout)
     is_hurried = state.impatient or state.has_killed_all or not state.rules.waits_for_the_rest
     if rest.processes == () or not state.children or now >= deadline or is_hurried:
         return state._replace(phase="sweeping"), ()

@@ -3,24 +3,36 @@
 from signal import SIGINT, SIGTERM
 
 from ..._protocol.messages import Watch
-from ..._system.signals import STOPS
+from ..._system.signals import PASSED, STOPS
 from ..actions import Begin, Notice, Result, Tell
 from ..events import Halt
 from ..outcome import Cause, Reason
 from ..state import RankState, State, Stop
 
 NOTICE_AFTER = 2.0
+_LAST_WORDS = 3.0  # for the kill, the other nodes, the cause and the report
 
 
 def begin(state: State, reason: Reason, signum: int, now: float) -> Result:
     if state.stop:
         return state, ()
-    grace = state.rules.settings.shutdown_timeout
+    grace = grace_for(state, signum if reason == "signal" or signum in PASSED else None, now)
     if reason == "failure" and state.grace_period is not None:
         grace = state.grace_period
     stop = Stop(reason, signum, now, grace, binds=not state.rules.is_world)
     watch = (Tell(index, Watch()) for index, rank in enumerate(state.ranks) if rank.alive)
     return state._replace(stop=stop), (Begin(stop), *watch)
+
+
+def grace_for(state: State, signum: int | None, now: float) -> float:
+    """A scheduler's SIGTERM is followed by its SIGKILL, and its warning by the job's end."""
+    given, (kill_wait, ends_at) = state.rules.settings.shutdown_timeout, state.rules.limits
+    before_kill = 0.0 if kill_wait is None else max(kill_wait - _LAST_WORDS, kill_wait / 2)
+    if signum in PASSED and ends_at is not None:
+        return max(given, ends_at - state.monotonic(now) + before_kill)
+    if state.rules.has_grace or kill_wait is None:
+        return given
+    return before_kill if signum == SIGTERM else max(given, before_kill)
 
 
 def begin_for(state: State, cause: Cause, now: float) -> Result:
@@ -39,7 +51,8 @@ def on_halt(state: State, halt: Halt, now: float) -> Result:
 
 def is_past_timeout(state: State, now: float) -> bool:
     timeout = state.rules.settings.timeout
-    return timeout is not None and now >= state.started + timeout
+    is_elsewhere = any(view.has_timed_out for view in state.others.values())
+    return timeout is not None and (now >= state.started + timeout or is_elsewhere)
 
 
 def is_interrupted(state: State) -> bool:

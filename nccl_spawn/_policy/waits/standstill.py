@@ -81,9 +81,17 @@ def is_still(state: State) -> bool:
 def holds(state: State) -> bool:
     # Below --wrap, a group's other ranks may be working on a node that we know nothing of.
     is_known = len(state.ranks) >= state.size or state.others or not _has_a_group(state)
-    is_ours = _is_watching(state) and any(rank.has_begun for rank in state.ranks)
+    has_begun = any(each.has_begun for each in state.ranks) or any(
+        view.has_begun for view in state.others.values()
+    )
+    is_ours = has_begun and hangs.is_watching(state) and not state.watch.deadlock
     others = (state.others[node].still for node in stops.awaited_nodes(state))
-    return bool(is_known) and is_ours and is_still(state) and all(others)
+    is_open = _is_watching(state) or not _are_others_closing(state)
+    return bool(is_known) and is_ours and is_open and is_still(state) and all(others)
+
+
+def _are_others_closing(state: State) -> bool:
+    return all(state.others[node].closing for node in stops.awaited_nodes(state))
 
 
 def _has_a_group(state: State) -> bool:
@@ -93,6 +101,7 @@ def _has_a_group(state: State) -> bool:
 def take_if_due(state: State) -> tuple[State, bool]:
     """A rank may go on to another wait with no work, so it is pictured again, ever less often."""
     still = state.stillness
-    if _lasted(still) < AFTER * (2 ** (still.pictures + 1) - 1) or not holds(state):
+    is_due = not still.pictures or _lasted(still) >= AFTER * (2 ** (still.pictures + 1) - 1)
+    if not is_due or not holds(state):
         return state, False
     return state._replace(stillness=still._replace(pictures=still.pictures + 1)), True

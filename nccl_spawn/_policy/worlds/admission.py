@@ -83,6 +83,7 @@ def _new_world(state: State, key: str, size: int, now: float) -> State:
     rules = state.rules._replace(
         nprocs=0, is_world=True, wraps=False, signals_groups=True, needs_results=False
     )
+    rules = rules._replace(is_wrapped=state.rules.wraps)
     world = State(rules, state.started, state.frozen, state.restarts, "running", now, key=key)
     world = world._replace(first_rank=0, size=size)
     if key:
@@ -90,4 +91,6 @@ def _new_world(state: State, key: str, size: int, now: float) -> State:
     earlier = (w for w in state.worlds.values() if not w.key)
     made = (w.generation + any(rank.joined for rank in w.ranks) for w in earlier)
     others = dict.fromkeys(state.others, NodeView())
-    return world._replace(node=state.node, others=others, generation=max(made, default=0))
+    return world._replace(
+        node=state.node, others=others, generation=max(made, default=0), speaker=state.speaker
+    )

@@ -44,7 +44,12 @@ def extend_grace(job: State, now: float) -> Result:
 
 def is_open_ended(job: State) -> bool:
     causes = [(each.kind, each.text) for each in job.causes]
-    return job.rules.extends_grace and causes == [("signal", "")]
+    is_ours_to_choose = not job.rules.has_grace and job.rules.limits.kill_wait is None
+    return (
+        (job.rules.wraps or job.rules.is_wrapped)
+        and is_ours_to_choose
+        and causes == [("signal", "")]
+    )
 
 
 def _works(world: State, rank: RankState) -> bool:

@@ -67,7 +67,7 @@ def _limit_queue_flushes(util: Any) -> None:
 
 def set_status(rank: CurrentRank, code: int, at_once: bool) -> None:
     """`code` is negative for a signal. `at_once` skips the rest of the process's exit."""
-    for signum in signal_handlers.stops:
+    for signum in signal_handlers.stops | signal_handlers.warnings:
         signal.signal(signum, signal.SIG_DFL if signum == -code else signal.SIG_IGN)
     wake_up.uninstall()
     if code < 0:

@@ -14,7 +14,7 @@ from typing import Any
 from ..._protocol.messages import Handlers
 from ..._system import dead_pipes
 from ..._system.process import Process
-from ..._system.signals import DUMP, NUDGE, SHOW, STOPS
+from ..._system.signals import DUMP, NUDGE, PASSED, SHOW, STOPS
 from .. import current
 from ..current import CurrentRank
 from ..reroute import hide_from_dynamo
@@ -23,6 +23,7 @@ _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _native: set[int] = set()
 _replaced: dict[int, Any] = {}
 stops: set[int] = set(STOPS)  # and those that --signals-to-handle adds
+warnings: set[int] = set()  # they stop the job too, while the script has no handler
 
 
 class _UsersHandler:
@@ -60,6 +61,16 @@ def install(rank: CurrentRank) -> None:
     _report_handlers(rank)
 
 
+def take_warnings() -> None:
+    """Schedulers send these before a job's end. A rank that can stop need not die of them."""
+    caught = Process(os.getpid(), 0).caught(False)
+    for signum in set(PASSED) - stops:
+        warnings.add(signum)
+        _OURS[signum] = _on_stop_signal
+        if _get_handler(signum) == signal.SIG_DFL and signum not in caught:
+            _stand_in(signum, _signal.SIG_DFL)
+
+
 def install_for_dynamo(module: Any) -> None:
     """It would take a handler that interrupts a compiled function for part of that."""
     handlers = _on_stop_signal, _on_nudge, _UsersHandler.__call__
@@ -73,6 +84,7 @@ def uninstall() -> None:
             _set_handler(signum, handler)
     _replaced.clear()
     stops.intersection_update(STOPS)
+    warnings.clear()
 
 
 def _default(signum: int) -> Any:
@@ -105,7 +117,7 @@ def _set_and_report(signum: int, handler: Any) -> Any:
         return previous  # Lightning, for one, saves every handler and sets it again
     if (
         rank
-        and signum in (*stops, NUDGE, SHOW)
+        and signum in (*stops, *warnings, NUDGE, SHOW)
         and is_default
         and not (rank.ended and signum in stops)
     ):
