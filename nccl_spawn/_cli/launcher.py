@@ -153,6 +153,10 @@ class Launcher:
     def _prepare(self, lasting: ExitStack) -> None:
         plan = self._plan
         self._log_folder = logs.make_folder(plan.logs, plan.meeting.run_id, self._console)
+        cluster, address = plan.cluster, f"{plan.meeting.host}:{plan.meeting.port}"
+        if cluster and cluster.launchers * plan.nprocs > 1:
+            with self._console.muted(cluster.number > 0):
+                self._console.say(clusters.choice(cluster, plan.nprocs, address))
         self._job.jobs_socket.facts = self._job.jobs_socket.facts._replace(
             log_folder=self._log_folder
         )

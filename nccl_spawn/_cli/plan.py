@@ -67,13 +67,9 @@ class Plan(NamedTuple):
 
 def make_plan(flags: Namespace, command: list[str], say: Callable[[str], None]) -> Plan:
     try:
-        plan = _plan(flags, command, lambda text: say(f"warning: {as_given(text, flags)}"))
+        return _plan(flags, command, lambda text: say(f"warning: {as_given(text, flags)}"))
     except UsageError as error:
         raise UsageError(as_given(str(error), flags)) from None
-    cluster, meeting = plan.cluster, plan.meeting
-    if cluster and cluster.number == 0 and cluster.launchers * plan.nprocs > 1:
-        say(clusters.choice(cluster, plan.nprocs, f"{meeting.host}:{meeting.port}"))
-    return plan
 
 
 def _plan(flags: Namespace, command: list[str], warn: Callable[[str], None]) -> Plan:

@@ -20,7 +20,7 @@ from .._system.threads import background
 from . import addresses, gate, roll_call
 from .terms import Arrival, Meeting, common_terms
 
-_NOTICE_AFTER = 15.0
+_NOTICE_AFTER, _NOTICE_EVERY = 15.0, 20.0  # again only if the reason is another
 _ASKING = 3
 _LINGER = 1.0  # the store may be ours, and the others have yet to read why they cannot run
 _SECOND_HOST = "Does another launcher have --node-rank 0?"
@@ -51,6 +51,7 @@ class Rendezvous:
         self._store: Any = None  # the one at the meeting's address
         self._ranks_store: Any = None
         self._round = 0
+        self._has_torch, self._last_notice = False, ""
         self._errors: list[Exception] = []
         if self._static and meeting.node_rank == 0:
             try:
@@ -81,7 +82,7 @@ class Rendezvous:
         while not rounds and not self._errors:
             self._pause()
             if time.monotonic() > notice:
-                notice = float("inf")
+                notice = time.monotonic() + _NOTICE_EVERY
                 background("notice", self._say_why)
         if rounds:
             self._errors.clear()
@@ -94,12 +95,15 @@ class Rendezvous:
 
     def _say_why(self) -> None:
         """The store's client is blocked in the rendezvous, so this takes another."""
-        if not (why := self._obstacle()):
+        number = self._round
+        why = self._obstacle() if self._has_torch else "this one is still importing torch"
+        if not why:
             with suppress(Exception):
                 why = self._who_is_missing(self._open_store(False, _ASKING))
-        self._console.say(
-            f"waiting for the other nodes at {self._address}" + f": {why}" * bool(why)
-        )
+        text = f"waiting for the other nodes at {self._address}" + f": {why}" * bool(why)
+        if number == self._round and text != self._last_notice:
+            self._console.say(text)
+        self._last_notice = text
 
     def _who_is_missing(self, store: Any) -> str:
         from torch.distributed import PrefixStore
@@ -138,6 +142,9 @@ class Rendezvous:
         return background("rendezvous", run)
 
     def _meet(self, own: Arrival, max_restarts: int) -> Round:
+        import torch.distributed  # noqa: F401
+
+        self._has_torch = True
         store, node, roster = self._gather_static(own) if self._static else self._gather_c10d(own)
         if node == 0:
             address = self._own_address()

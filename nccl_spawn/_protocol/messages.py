@@ -354,7 +354,8 @@ class Stack(NamedTuple):
     call: str = ""  # that in which the main thread is blocked
     threads: tuple[Thread, ...] = ()  # the others
     timeout: float | None = None  # that will soon end its wait
-    lock_file: str = ""  # for which it waits
+    lock: tuple[str, bool] | None = None  # the file for which it waits; and if that can be stale
+    is_transferring: bool = False  # over TCP
 
 
 @record

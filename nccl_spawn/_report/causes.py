@@ -86,11 +86,11 @@ def _of_new_groups(views: Sequence[RankView]) -> Iterator[str]:
 
 def _of_rank(view: RankView, stack: Stack) -> str:
     functions = {frame.function for frame in stack.frames if frames.is_standard(frame.file)}
-    if stack.lock_file:
-        return (
-            f"the lock file {wording.printable(stack.lock_file)} is taken. "
-            "If a killed run has left it behind, remove it"
-        )
+    if stack.lock:
+        path, may_be_stale = stack.lock
+        stale = "If no other process is at work under it, a killed run has left it: remove it"
+        advice = stale if may_be_stale else "A live process holds it, perhaps another rank"
+        return f"the lock file {wording.printable(path)} is taken. {advice}"
     if "_finalize_join" in functions:
         return "the script has ended, but nobody reads what it has put on a multiprocessing queue"
     if "_exit_function" in functions:
@@ -109,7 +109,9 @@ def _of_rank(view: RankView, stack: Stack) -> str:
         return "its worker cannot end until somebody reads what that has put on a queue"
     if _has_lost_a_task(view, stack):
         return "its pool's workers have nothing to do, so one has likely died with its task"
-    return ""
+    is_joining = "_shutdown" in functions
+    is_exiting = any(frame.function == "finish_users_work" for frame in stack.frames)
+    return "the script has ended, and this is an exit handler" * (is_exiting and not is_joining)
 
 
 def _has_lost_a_task(view: RankView, stack: Stack) -> bool:

@@ -130,20 +130,22 @@ def _finding(wait: Wait, views: dict[int, RankView]) -> str:
     is_named = each.group.name != "0" and each.group.backend
     group = f" of group {wording.printable(each.group.name)}" if is_named else ""
     places = _places(wait.awaited, views)
-    absent = (f"{wording.ranks(r)} {_fault(wait, r, views)} and {text}" for r, text in places)
+    absent = (f"{wording.ranks(r)} {_fault(wait, r, views)}{text}" for r, text in places)
     place = f" at {wording.printable(each.where)}" * bool(each.where)
     return f"{who} {verb} {what}{group}{place}; {'; '.join(absent)}"
 
 
 def _fault(wait: Wait, ranks: list[int], views: dict[int, RankView]) -> str:
-    if any(rank in views and views[rank].silent for rank in ranks):
-        return _verb(ranks, "does not answer", "do not answer")  # so we cannot tell how far it is
+    """Of one that does not answer we cannot tell how far it is."""
+    if silent := [views[rank] for rank in ranks if rank in views and views[rank].silent]:
+        is_said = silent[0].activity and not silent[0].stack
+        return "" if is_said else _verb(ranks, "does not answer and ", "do not answer and ")
     if wait.differs:
-        return "entered it differently"
+        return "entered it differently and "
     if wait.operation.is_message:
         deed = "sent" if wait.operation.name == RECV else "asked for"
-        return f"{_verb(ranks, 'has', 'have')} not {deed} it"
-    return "never entered it"
+        return f"{_verb(ranks, 'has', 'have')} not {deed} it and "
+    return "never entered it and "
 
 
 def _places(ranks: Iterable[int], views: dict[int, RankView]) -> list[tuple[list[int], str]]:

@@ -15,7 +15,7 @@ from harness.commands import WORKLOADS
 from harness.marks import needs
 from harness.waiting import until
 
-pytestmark = [pytest.mark.long, pytest.mark.waits]
+pytestmark = pytest.mark.slurm
 PER_NODE, PER_RANK, REQUEUES = re.findall(
     r"```sh\n(#!/bin/bash\n.*?)```", (ROOT / "docs/schedulers.md").read_text(), re.S
 )
@@ -100,7 +100,7 @@ def test_the_documented_scripts_make_one_job_of_six_ranks(slurm, script):
     ]
     assert places == [(f"n{node + 1}", node, local, 2) for node in range(3) for local in range(2)]
     assert [each["total"] for each in slurm.events("met")] == [6] * 6
-    [line] = re.findall("nccl_spawn: .*", slurm.log)
+    [line] = re.findall("nccl_spawn: (?!waiting for the other).*", slurm.log)
     assert re.fullmatch(r"nccl_spawn: SLURM step 1.0: .*3 nodes, meeting at n1:\d+ \[.* n1]", line)
 
 
@@ -125,7 +125,7 @@ def test_without_srun_or_with_standalone_it_is_one_node(slurm):
 
 @STYLES
 def test_the_cause_is_told_once(slurm, script):
-    assert slurm.submit(script, "raises").end() == "FAILED"
+    assert slurm.submit(script, "raises", ["-N2"]).end() == "FAILED"
     assert slurm.log.count("ValueError: invalid literal") == 1, slurm.log
     assert re.search(r"rank 3 \(pid \d+ on n2\) raised ValueError \[", slurm.log)
 
@@ -133,12 +133,12 @@ def test_the_cause_is_told_once(slurm, script):
 @STYLES
 def test_so_is_a_verdict_and_the_job_restarts(slurm, script):
     flags = "--hang-timeout 200 --max-restarts 1 --log-dir logs train.py"
-    slurm.submit(script.replace("train.py", flags), "deadlocks at first")
+    slurm.submit(script.replace("train.py", flags), "deadlocks at first", ["-N2"])
     assert slurm.end() == "COMPLETED", slurm.log
     assert [slurm.log.count(each) for each in ("deadlock: ", "stopped at a", "restart 1")] == [
         1
     ] * 3
-    folder = next(slurm.folder.glob("logs/1.0_n3_*"))
+    folder = next(slurm.folder.glob("logs/1.0_n2_*"))
     assert "deadlock: " in (folder / "nccl_spawn.log").read_text()
     story = slurm.run("nccl-jobs", "show", folder / "report.json")
     assert re.search(r"attempt 1 of 2.*status 124(?s:.*)dist.recv(?s:.*)attempt 2 of 2", story)
@@ -146,10 +146,10 @@ def test_so_is_a_verdict_and_the_job_restarts(slurm, script):
 
 @STYLES
 def test_scancel_lets_the_ranks_save_and_does_not_requeue(slurm, script):
-    slurm.submit(script.replace("train.py", "--requeue train.py"), "trains").wait_for("ready", 6)
-    slurm.run("scancel", slurm.job)
+    slurm.submit(script.replace("train.py", "--requeue train.py"), "trains", ["-N2"])
+    slurm.wait_for("ready", 4).run("scancel", slurm.job)
     assert slurm.end() == "CANCELLED"
-    assert len(slurm.events("saved")) == 6 and "requeue" not in slurm.log, slurm.log
+    assert len(slurm.events("saved")) == 4 and "requeue" not in slurm.log, slurm.log
     assert len({each["step"] for each in slurm.events("saved")}) == 1
 
 
@@ -161,11 +161,13 @@ def test_the_cause_and_the_report_are_out_before_the_clusters_sigkill(slurm):
     assert len(list(slurm.folder.glob("logs/*/report.json"))) == 2
 
 
+@pytest.mark.waits
 def test_at_the_time_limit_they_save(slurm):
     slurm.submit(PER_NODE, "trains", ["--time=1", "-N2"])
     assert (slurm.end(), len(slurm.events("saved"))) == ("TIMEOUT", 4), slurm.log
 
 
+@pytest.mark.waits
 def test_the_warning_saves_and_requeues_and_the_job_resumes(slurm):
     """SLURM sends the warning, so the limit is lowered once the ranks are at work."""
     slurm.submit(REQUEUES, "trains").wait_for("ready", 4)
@@ -190,7 +192,6 @@ def test_not_after_a_failure_or_scancel_and_a_refusal_is_told(slurm, how):
     assert ("could not be requeued: " in slurm.log) == (how == "forbidden"), slurm.log
 
 
-@pytest.mark.clients
 def test_lightnings_own_requeue_works(slurm):
     needs("lightning")
     script = "#!/bin/bash\nexec srun nccl-spawn train.py"

@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 from contextlib import ExitStack, suppress
 from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 
@@ -325,3 +326,50 @@ def test_a_cut_link_stops_both_sides(hosts, node, backend):
         assert job.end(40) == 1, job
         assert "has been silent" in job.err.splitlines()[-1]
     assert jobs[0].ranks("finally") == [0, 1]
+
+
+FORWARDER = """
+    import events, socket, sys, threading
+    def copy(source, target):
+        while data := source.recv(65536):
+            target.sendall(data)
+    def forward(client):
+        with client, socket.create_connection(("10.77.0.1", int(sys.argv[1]))) as node:
+            threading.Thread(target=copy, args=(node, client), daemon=True).start()
+            copy(client, node)
+    server = socket.create_server(("10.77.0.2", int(sys.argv[1])))
+    server.settimeout(events.LIFE)
+    while True:
+        threading.Thread(target=forward, args=server.accept()[:1], daemon=True).start()
+"""
+
+
+@pytest.mark.long
+def test_nodes_meet_and_restart_behind_an_address_that_forwards_one_port(hosts, node, spawn, write):
+    names, _ = hosts
+    spawn([sys.executable, write(FORWARDER), node.port], env={"JOB_NETWORK": names[1]})
+    options = {"flags": ["--max-restarts=1"], "host": "10.77.0.2"}
+    envs = ({"GLOO_SOCKET_IFNAME": "wire", "JOB_NETWORK": name} for name in names)
+    jobs = [
+        node(n, "static", "wrapped.fails_at_first", env=env, **options)
+        for n, env in enumerate(envs)
+    ]
+    assert [(job.end(), job.report["restarts"]) for job in jobs] == [(0, 1)] * 2, jobs
+
+
+@pytest.mark.long
+@pytest.mark.waits
+@pytest.mark.parametrize(
+    ("backend", "numbers", "host", "why"),
+    [
+        ("static", [0, 2], "10.77.0.1", "nodes 1 and 3 have not come"),
+        ("c10d", [0, 1], "10.77.0.1", "2 of the 4 that it takes have come"),
+        ("static", [1], "10.77.0.2", "that port does not answer (Connection refused)"),
+        ("static", [0, 1], "node0.invalid", "that name does not resolve"),
+    ],
+)
+def test_nodes_that_cannot_meet_say_why_and_wait_on(hosts, node, backend, numbers, host, why):
+    env = {"JOB_NETWORK": hosts[0][0]}
+    for job in [node(n, backend, "plain.waits", nodes=4, host=host, env=env) for n in numbers]:
+        job.until(lambda: why in (job.folder / "err").read_text(), why)  # noqa: B023
+        assert job.status is None

@@ -1,5 +1,5 @@
-// Enough of libnvidia-ml for the real Python bindings: two GPUs, of which only the second is used.
-// Its state is the file that NVML_STATE names: the bytes in use, then the pids to list.
+// Enough of libnvidia-ml for the real Python bindings: two GPUs, whose states are in files.
+// NVML_STATE names the second's, and NVML_ON_FIRST the first's: the bytes in use, then the pids.
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -9,7 +9,8 @@ enum { SUCCESS = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
 
 static unsigned read_state(long device, unsigned long long *used, unsigned *pids) {
   unsigned count = 0;
-  FILE *file = device == 2 ? fopen(getenv("NVML_STATE"), "r") : NULL;
+  const char *path = getenv(device == 2 ? "NVML_STATE" : "NVML_ON_FIRST");
+  FILE *file = path ? fopen(path, "r") : NULL;
   *used = 0;
   if (!file) return 0;
   if (fscanf(file, "%llu", used) == 1)

@@ -63,6 +63,10 @@ class Machine:
     def await_reading(self, used):
         self.job.until(lambda: str(used) in self.readings.read_text().split(), "a reading")
 
+    def await_another_reading(self):
+        readings = len(self.readings.read_text())
+        self.job.until(lambda: len(self.readings.read_text()) > readings, "another reading")
+
     def allocate(self, *pids):
         self.await_reading(GIB)
         self.set(3 * GIB, TENANT, *pids)
@@ -87,8 +91,7 @@ def test_it_waits_for_a_driver_that_frees_late(machine, visible):
     machine.allocate(*[machine.pid] * visible)
     machine.job.release()
     machine.job.until(lambda: not machine.job.matching("nccl_spawn rank"), "the rank's end")
-    readings = len(machine.readings.read_text())
-    machine.job.until(lambda: len(machine.readings.read_text()) > readings, "another reading")
+    machine.await_another_reading()
     machine.set(GIB, TENANT)
     assert machine.verdict()["state"] == "freed"
 
@@ -110,6 +113,25 @@ def test_with_hidden_pids_memory_that_stays_is_unknown(machine):
     gpu = machine.verdict()
     assert gpu["state"] == "unknown"
     assert "2.0 GiB more" in gpu["detail"]
+
+
+@pytest.mark.parametrize("visible", ["0", "GPU-stand-in-0"])
+def test_a_neighbours_gpu_is_not_judged_although_it_is_open(tmp_path, library, python, visible):
+    machine = Machine(tmp_path, library, python, CUDA_VISIBLE_DEVICES=visible)
+    machine.allocate()
+    machine.job.release()
+    assert (machine.job.end(), machine.job.report["gpus"], machine.job.err) == (0, [], "")
+
+
+def test_nor_where_nvml_lists_us_on_another(tmp_path, library, python):
+    machine = Machine(tmp_path, library, python, NVML_ON_FIRST=tmp_path / "first")
+    (tmp_path / "first").write_text(f"0 {machine.pid}")
+    machine.allocate()
+    machine.await_another_reading()
+    (tmp_path / "first").unlink()
+    machine.job.release()
+    assert machine.job.end() == 0
+    assert [(gpu["number"], gpu["state"]) for gpu in machine.job.report["gpus"]] == [(0, "freed")]
 
 
 def test_without_the_bindings_an_opened_gpu_is_unknown(tmp_path, library, python):

@@ -184,7 +184,8 @@ def _occasion(state: State, taken: Inspection, now: float) -> Occasion | None:
         "kill": _doomed(state),
         "timeout": _has_timed_out(state, now),
         "deadlock": hangs.untold_deadlock(state),
-        "hang": hangs.is_past_hang_timeout(state, now),
+        # Our signal for a silent rank's stack may be what has ended its call.
+        "hang": hangs.is_past_hang_timeout(state, now) or (taken.silent and not state.stop),
         "asked": True,
         "standstill": standstill.holds(state),
         "stall": not state.stop and not state.watch.deadlock,
@@ -231,6 +232,8 @@ def _show(state: State, taken: Inspection, now: float) -> Result:
 
 def _show_standstill(state: State, seen: tuple[RankView, ...], hang: Hang) -> Result:
     places = frozenset(frames.where(each.stack.frames) for each in seen if each.stack)
+    if any(each.stack and each.stack.is_transferring for each in seen):
+        return state._replace(stillness=state.stillness._replace(since=None, pictures=0)), ()
     if places in state.stillness.told:
         return state, ()
     state = state._replace(

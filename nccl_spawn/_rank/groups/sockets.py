@@ -12,6 +12,9 @@ from ..._system import process
 
 # backoff, unacked, bytes_acked, bytes_received, notsent_bytes
 _TCP_INFO = struct.Struct("=4xB19xI92xQQ8xI")
+# last_data_sent, last_data_recv, bytes_acked, bytes_received
+_RECENT = struct.Struct("=44xI4xI64xQQ")
+_LARGE, _LATELY = 500_000, 1000  # bytes, milliseconds
 _UNANSWERED = 3  # timeouts in a row, as on the way to a node that is lost
 
 store_ports: set[int] = set()
@@ -76,6 +79,18 @@ def gloo_traffic(or_lost: bool = False) -> int | None:
 
     _visit(_is_gloo, measure)
     return None if None in moved else sum(filter(None, moved))
+
+
+def is_transferring() -> bool:
+    """Whether a large transfer is under way. Linux does not count `recv` as a read."""
+
+    def is_busy(connection: plain_socket) -> bool:
+        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _RECENT.size)
+        since_sent, since_received, *moved = _RECENT.unpack(info.ljust(_RECENT.size, b"\0"))
+        is_large = sum(moved) > _LARGE and not _is_store(connection)
+        return is_large and bool(min(since_sent, since_received) < _LATELY)
+
+    return bool(_visit(is_busy, lambda connection: None))
 
 
 def gloo_ticks(with_main: bool) -> int | None:

@@ -68,12 +68,13 @@ def ddps_work(top: FrameType | None, is_nccl: bool, is_ddps: bool) -> str:
     return "DDP's gradient reduction or broadcast of buffers" * (is_ddps and is_nccl)  # at a read
 
 
-def lock_file(top: FrameType | None) -> str:
+def lock(top: FrameType | None) -> tuple[str, bool] | None:
+    """As in Stack. The kernel's kind of lock ends with its process."""
     for frame in outwards(top):
         name = next((n for at, n in _LOCKS.items() if module_of(frame).startswith(at)), None)
-        if name and (path := getattr(frame.f_locals.get("self"), name, None)):
-            return os.path.abspath(str(path))
-    return ""
+        if name and (path := getattr(held := frame.f_locals.get("self"), name, None)):
+            return os.path.abspath(str(path)), not type(held).__name__.endswith("UnixFileLock")
+    return None
 
 
 def only_polls(top: FrameType | None) -> bool:

@@ -19,8 +19,9 @@ from . import calls, ledger
 _HARMLESS = (
     *("tqdm.", "rich.live", "rich.progress", "torch.utils.data._utils.pin_memory"),
     *("tensorboard.summary.writer.", "tensorboardX.", "wandb.", "sentry_sdk."),
-    *("torch._inductor.compile_worker.", "filelock."),
+    *("torch._inductor.compile_worker.", "filelock.", "multiprocess.queues"),
     *("lightning.pytorch.callbacks.progress.", "pytorch_lightning.callbacks.progress."),
+    *("lightning.fabric.strategies.launchers.", "lightning_fabric.strategies.launchers."),
 )
 # Their threads do only what another thread hands them, or nothing that could reach a group.
 _PASSIVE = ("multiprocessing.", "concurrent.futures.", "logging.", "subprocess")

@@ -213,7 +213,8 @@ class Monitor:
         stack = Stack(frames.stack_of(top))
         with rank.torch_lock, suppress(Exception):
             threads = tuple(other_threads.listed(rank.main_thread))[:_THREADS_SHOWN]
-            stack = stack._replace(threads=threads, lock_file=clues.lock_file(top))
+            stack = stack._replace(threads=threads, lock=clues.lock(top))
+            stack = stack._replace(is_transferring=sockets.is_transferring())
             if communicators.C10D in sys.modules:
                 status = communicators.nccl_status() if self.is_blocked else {}
                 sighting = queued.sight(rank, blocking.block_of(rank), status)

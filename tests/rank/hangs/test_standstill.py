@@ -47,7 +47,7 @@ def clients(*values):
         ),
         long("ends_with_an_unread_queue", "", ["nobody reads what it has put on a"]),
         long("polls_a_lock", "", ["ranks 0 and 1: the lock file /", "/build.lock is taken"]),
-        long("polls_a_lock", "filelock", ["/build.lock is taken"]),
+        long("polls_a_lock", "filelock", ["/build.lock is taken. A live process holds it"]),
         long("spins_on_a_file", "", ["ranks 0 and 1 may yet go on"]),
         long("tags_differ", "", ["with tag 7", "with tag 8", "'prefetch' may yet use a group"]),
         long("is_paused", "", ["and paused", "we have no answer from rank 1"]),
@@ -94,7 +94,7 @@ def test_it_is_told_once_for_each_place(launch):
 @pytest.mark.parametrize(
     ("work", "how"),
     [
-        *(("works", how) for how in ("computes", "writes", "child")),
+        *(("works", how) for how in ("computes", "writes", "downloads", "child")),
         ("sleeps_with_no_group", ""),
         ("is_at_a_prompt", ""),
     ],
@@ -185,6 +185,19 @@ def test_the_collective_at_which_the_ranks_fell_out_of_step_is_named(launch, how
         assert "likely fell out of step at collective 11 of the default Gloo group" in line, job
         assert re.search(rf"rank 0 called all_reduce at \S+ from {at('one too many')}", line)
         assert (at("the norm") in line) == (how != "long ago")
+
+
+@pytest.mark.long
+def test_the_hang_timeout_holds_although_our_signal_ends_the_call(launch):
+    job = launch("cli", "standstills.sleeps_with_the_gil", flags=["--hang-timeout=3"])
+    assert job.end() == 124, job
+
+
+@pytest.mark.long
+def test_a_wait_in_an_exit_handler_is_called_that(launch):
+    assert "this is an exit handler" in explained(
+        launch("cli", "standstills.waits_in_an_exit_handler")
+    )
 
 
 def test_calls_of_new_group_that_differ_are_named(launch):

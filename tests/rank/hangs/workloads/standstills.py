@@ -1,8 +1,10 @@
 """Jobs that stand still with no proof of a deadlock, and ones that only seem to."""
 
+import atexit
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -132,10 +134,28 @@ def writes():
             file.write(bytes(10**5)), time.sleep(0.1)
 
 
+def downloads():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        ends = socket.create_connection(server.getsockname()), server.accept()[0]
+        for _ in range(LONG * 10):
+            ends[0].send(bytes(10**4)), ends[1].recv(10**5), time.sleep(0.1)
+
+
+def sleeps_with_the_gil(rank):
+    ddp.init()
+    rank or events.ctypes.PyDLL(None).sleep(100)
+    ddp.total()
+
+
+def waits_in_an_exit_handler(rank):
+    ddp.init()
+    atexit.register(dist.recv, torch.ones(1), 1 - rank)
+
+
 def works(rank):
     """Rank 1 waits meanwhile."""
     code = f"import time; until = time.time() + {LONG}\nwhile time.time() < until: pass"
-    ways = {"computes": computes, "writes": writes}
+    ways = {"computes": computes, "writes": writes, "downloads": downloads}
     ways["child"] = lambda: subprocess.run(["setsid", "-w", sys.executable, "-c", code])
     ddp.init()
     rank or ways[HOW]()
