@@ -34,7 +34,7 @@ class Monitor:
         self._status: object = None
         self._due = self._moved_at = self._ran_at = 0.0
         self._wait_number = 0  # counts the times that the main thread has been found blocked
-        self.is_blocked = self._is_looked_at = False
+        self.is_blocked = self._is_looked_at = self._polls = False
         self._pace, self._spins = Pace(), (0, False)  # the latter in that wait
         self._said, self._said_at, self._said_move = Pulse(), 0.0, 0.0
         self._totals: deque[tuple[float, int]] = deque()
@@ -66,17 +66,17 @@ class Monitor:
         rank = self._rank
         self._probe = self._probe or blocking.Probe()
         has_run, line = self._probe.has_run(), ledger.lines[-1] if ledger.lines else None
-        # A main thread that was blocked and has run has seen an operation end.
-        has_moved = line is not self._line or (
-            has_run and self.is_blocked and not blocking.polls(rank)
-        )
+        has_moved = line is not self._line
+        # In a loop of ours Python runs but the script does not, once it has come there.
+        polled, self._polls = self._polls, not has_moved and blocking.polls(rank)
+        has_run &= not (polled and self._polls)
+        has_moved |= has_run and self.is_blocked  # so it has seen an operation end
         self._line, block = line, None
         if has_moved:  # the usual case, which must be cheap
             self._counts = None
         else:
             counts = ledger.replays, communicators.all_counts()
             has_moved, self._counts = self._counts not in (None, counts), counts
-            has_run = has_run and not blocking.polls(rank)
             is_long = now >= self._ran_at + _BLOCKED_AFTER
             block = blocking.block_of(rank) if is_long and not (has_run or has_moved) else None
         # A thread that waits for the GPU does not see the queued operations end.

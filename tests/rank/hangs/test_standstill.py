@@ -125,6 +125,12 @@ def test_the_hang_timeout_counts_from_init_process_group(launch):
     assert "waits for a world of 3, but this job has 2: rank 2 never came" in job.err
 
 
+@pytest.mark.long
+def test_but_not_from_a_long_call_before_it(cli):
+    script = "import ddp, events, time; time.sleep(8 + 3 * events.rank); ddp.init()"
+    assert (job := cli(script, "--hang-timeout=7")).end() == 0, job
+
+
 @pytest.mark.parametrize("how", ["init", long("new_group")])
 def test_ctrl_c_during_start_up_is_quick_and_prints_no_native_frames(launch, how):
     job = launch("cli", "standstills.is_stopped_while_it_starts", env={"JOB_HOW": how})
