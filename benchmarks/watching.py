@@ -53,6 +53,14 @@ def cpu_shares(workload, env):
     return max(shares[:-1]), shares[-1]
 
 
+def to_straggler(how):
+    """From the first step until the slow rank is named."""
+    with job(command("cli", "slow_ranks.trains"), env={"JOB_HOW": how}) as started:
+        began = started.wait_for("ready").events("ready")[-1]["at"]
+        started.until(lambda: started.stragglers, "the slow rank")
+        return time.monotonic() - began
+
+
 def operation_cost(env):
     script = ROOT / "benchmarks/operation_cost.py"
     with job([*CLI, "--nproc-per-node=2", script], env=env) as started:
@@ -99,8 +107,10 @@ def main(rounds):
             measure(kinds, 3, operation_cost, env)
         for name, workload in {"short": "hangs.short_steps", "3 s": "hangs.long_steps"}.items():
             shares = cpu_shares(workload, {})
-            for who, share in zip(("A watchdog", "The supervisor of 8"), shares, strict=True):
-                row(f"{who}, {name} steps (% of a core)", f"{share:.3f}", 0.1)
+            goals = {"A watchdog": 0.2, "The supervisor of 8": 0.1}
+            for (who, goal), share in zip(goals.items(), shares, strict=True):
+                row(f"{who}, {name} steps (% of a core)", f"{share:.3f}", goal)
+    measure(["Until a rank with slow input is named (s)"], 30, to_straggler, "input")
     for ranks, queued in [(1024, 4), (4096, 4), (4096, 32)]:
         name = f"The analysis: {ranks:,} ranks with {queued} open operations each (s)"
         measure([name], 1, analysis, ranks, queued)

@@ -47,10 +47,14 @@ def is_in_a_step() -> bool:
     return is_srun and _number("SLURM_STEP_ID") < _INTERACTIVE
 
 
+def tasks() -> int:
+    return _number("SLURM_STEP_NUM_TASKS")
+
+
 def _slurm() -> Cluster:
     job, step = _number("SLURM_JOB_ID"), _number("SLURM_STEP_ID")
     nodes, node = _number("SLURM_STEP_NUM_NODES"), _number("SLURM_NODEID")
-    tasks, gpus = _number("SLURM_STEP_NUM_TASKS"), _number("SLURM_GPUS_ON_NODE", 0)
+    gpus = _number("SLURM_GPUS_ON_NODE", 0)
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         gpus = min(gpus, len(visible.split(",")))
     # Such as "rack[0-3]_n[01,05],m7".
@@ -59,18 +63,18 @@ def _slurm() -> Cluster:
     port = int(reserved[0]) if reserved else _FIRST_PORT + (job * _STRIDE + step) % _PORTS
     host = first if nodes > 1 else LOOPBACK
     cluster = Cluster(f"SLURM step {job}.{step}", nodes, node, host, port, f"{job}.{step}", gpus)
-    if tasks == nodes:
+    if tasks() == nodes:
         return cluster
     task = Task(_number("SLURM_LOCALID"), _tasks_on(node), node, nodes, has_own_gpu=gpus == 1)
-    return cluster._replace(launchers=tasks, number=_number("SLURM_PROCID"), gpus=0, task=task)
+    return cluster._replace(launchers=tasks(), number=_number("SLURM_PROCID"), gpus=0, task=task)
 
 
 def _tasks_on(node: int) -> int:
     """The list reads "2(x3),1": three nodes of two, and then one of one."""
     name, passed = "SLURM_STEP_TASKS_PER_NODE", 0
-    for tasks, times in re.findall(r"(\d{1,9})(?:\(x(\d{1,9})\))?", _text(name)):
+    for count, times in re.findall(r"(\d{1,9})(?:\(x(\d{1,9})\))?", _text(name)):
         if node < (passed := passed + int(times or 1)):
-            return int(tasks)
+            return int(count)
     raise UsageError(f"{name} has no node {node}: {settings.shown(_text(name))}")
 
 
@@ -125,9 +129,8 @@ def fill_in(flags: Namespace) -> Cluster | None:
 def choice(cluster: Cluster, nprocs: int, address: str) -> str:
     task = cluster.task
     nodes = task.nodes if task else cluster.launchers
-    ranks = f"one rank for each of {cluster.launchers} tasks" if task else f"{nprocs} rank"
-    ranks += "s" * (nprocs > 1)
-    where = "one node" if nodes == 1 else f"{'' if task else 'each of '}{nodes} nodes"
-    return f"{cluster.name}: {ranks} on {where}" + f", meeting at {address}" * (
-        cluster.launchers > 1
-    )
+    where = "one node" if nodes == 1 else f"{nodes} nodes"
+    ranks = f"{nprocs} rank{'s' * (nprocs > 1)}{' on this one' * (nodes > 1)}"
+    ranks = f"a rank for each of {cluster.launchers} tasks" if task else ranks
+    meeting = f", meeting at {address}" * (cluster.launchers > 1)
+    return f"{cluster.name}: {where}, with {ranks}{meeting}"

@@ -19,7 +19,7 @@ from .._supervisor.rank_process import RankProcess, Started
 from .._system import own_lines, terminal
 from .._system.errors import UsageError
 from .._system.process import Process
-from .._system.signals import STOPS
+from .._system.signals import PASSED, STOPS
 from . import clusters, logs
 from .children import Children
 from .plan import Plan
@@ -61,7 +61,7 @@ class Launcher:
             replaces_lost_nodes=plan.meeting.backend != "static",
             host=os.uname().nodename,
         )
-        console.host = rules.host * (plan.meeting.max_nodes > 1)
+        console.host = rules.host if plan.meeting.max_nodes > 1 else console.host
         self._job = Job(rules, loop, console, self)
 
     def run(self) -> int:
@@ -90,6 +90,8 @@ class Launcher:
 
             console.flush()  # SLURM's SIGTERM follows
             slurm.requeue(self._plan.requeued, console.say)
+        elif self._plan.requeued and outcome.cause.signum in PASSED and job.state.node == 0:
+            console.say("the job is not requeued, since it was cancelled or has not ended cleanly")
         job.jobs_socket.close(outcome)
         for writer in {self._stdout, console}:
             writer.flush(lambda: outcome.exit_status != 0 or self._is_interrupted())
@@ -152,7 +154,7 @@ class Launcher:
 
     def _prepare(self, lasting: ExitStack) -> None:
         plan = self._plan
-        self._log_folder = logs.make_folder(plan.logs, plan.meeting.run_id, self._console)
+        self._log_folder = logs.make_folder(plan, self._console)
         cluster, address = plan.cluster, f"{plan.meeting.host}:{plan.meeting.port}"
         if cluster and cluster.launchers * plan.nprocs > 1:
             with self._console.muted(cluster.number > 0):

@@ -14,7 +14,7 @@ from .._report import wording
 from .._report.console import Console, Writer
 from .._system.errors import UsageError
 from .._system.threads import background
-from .plan import Logs
+from .plan import Logs, Plan
 
 _NAMES = {1: "stdout.log", 2: "stderr.log"}
 _PROMPT_DELAY = 0.5  # an unfinished line is shown after this long
@@ -22,8 +22,9 @@ _LONGEST_LINE = 1 << 20
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 
 
-def make_folder(logs: Logs, run_id: str, console: Console) -> str | None:
+def make_folder(plan: Plan, console: Console) -> str | None:
     """Make this run's folder, laid out as torchrun's, if it needs one."""
+    logs, task = plan.logs, plan.cluster and plan.cluster.task
     if logs.folder == os.devnull or not (logs.folder or any(logs.redirects) or any(logs.tee)):
         return None
     import tempfile
@@ -31,7 +32,8 @@ def make_folder(logs: Logs, run_id: str, console: Console) -> str | None:
     try:
         if logs.folder:
             os.makedirs(logs.folder, exist_ok=True)
-        prefix = f"{run_id}_{os.uname().nodename}_".replace("/", "_")
+        prefix = f"{plan.meeting.run_id}_{os.uname().nodename}_".replace("/", "_")
+        prefix += f"task{task.number}_" if task else ""
         folder = tempfile.mkdtemp(prefix=prefix, dir=logs.folder or None)
     except OSError as error:
         where = logs.folder or "the temporary folder"

@@ -41,6 +41,7 @@ def _run(argv: list[str]) -> int:
 
         gc.freeze()
     console, loop = Console(), Loop()
+    console.host = os.uname().nodename * (os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1")
     loop.open()
     signal.set_wakeup_fd(loop.wake_fd, warn_on_full_buffer=False)  # whichever thread takes it
     for signum in (*STOPS, *PASSED, SHOW):

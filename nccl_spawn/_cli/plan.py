@@ -128,6 +128,14 @@ def _of_slurm(
     from . import slurm
 
     slurm.warn_of_one_cpu(nprocs, warn)
+    if clusters.is_in_a_step():
+        slurm.warn_of_a_shell(warn)
+        launchers = 1 if flags.standalone else _node_range(flags.nnodes or "1")[1]
+        if flags.requeue and (tasks := clusters.tasks()) > launchers:
+            raise UsageError(
+                f"--requeue would end all {tasks} tasks of this step, which do not make one job. "
+                "Use a job array"
+            )
     return slurm.limits(job := slurm.job_id()), job
 
 

@@ -8,8 +8,10 @@ from collections.abc import Callable
 
 from .._policy.state import Limits
 from .._report import wording
+from .._system.process import Process, ancestors
 
 _PATIENCE = 10.0
+_SHELLS = ("sh", "bash", "dash", "zsh")
 
 
 class _Refusal(Exception):
@@ -65,6 +67,20 @@ def requeue(job: str, say: Callable[[str], None]) -> None:
         say(f"SLURM job {job} could not be requeued: {wording.printable(str(error))}")
     else:
         say(f"SLURM job {job} is requeued")
+
+
+def warn_of_a_shell(warn: Callable[[str], None]) -> None:
+    """SLURM signals the task, and ends the step when that has died."""
+    pid = os.environ.get("SLURM_TASK_PID", "")
+    if pid.isdecimal() and os.environ.get("SLURM_PROCID") == "0":
+        task = Process.of(int(pid))
+        if (shell := os.path.basename(task.argv()[0])) in _SHELLS and task in ancestors(
+            Process.of(os.getpid())
+        ):
+            warn(
+                f"srun's task is {shell}, so SLURM's signals may end the job before its save. "
+                "Start nccl-spawn there with exec, and with no pipe"
+            )
 
 
 def warn_of_one_cpu(nprocs: int, warn: Callable[[str], None]) -> None:

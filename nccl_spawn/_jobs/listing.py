@@ -82,7 +82,7 @@ def close_up(found: Found, word: bytes = visits.SHOW) -> Record:
     said = found.summary or Summary()
     local = dict(enumerate(said.pids, said.first_rank))
     views = {each["rank"]: each for each in answer.get("views", ())}
-    blank: Record = {"end": None, "where": None, "stack": []}
+    blank: Record = {"end": None, "where": None, "waiting": None, "stack": []}
     ranks = [
         {"rank": rank, **_figures(local.get(rank), meters), **blank, **views.get(rank, {})}
         for rank in sorted({*local, *views})
@@ -94,6 +94,7 @@ def close_up(found: Found, word: bytes = visits.SHOW) -> Record:
         "ranks": ranks,
         "processes": [] if found.summary else [_figures(pid, meters) for pid in sorted(meters)],
         "waits": answer.get("waits", []),
+        "stragglers": answer.get("stragglers", []),
         "picture": answer.get("picture"),
     }
 

@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from .._policy.outcome import Straggler
 from .._protocol.messages import Frame
-from .._report import json_file, stacks, wording
+from .._report import hang_text, json_file, stacks, wording
 from .._system.errors import UsageError
 from .listing import Record
 
@@ -53,6 +54,8 @@ def _clock(at: float) -> str:
 
 def _details(attempt: Record) -> Iterator[str]:
     picture, ranks = attempt.get("picture"), attempt.get("ranks", ())
+    for each in attempt.get("stragglers", ()):
+        yield hang_text.straggler(Straggler(*map(each.get, Straggler._fields)), with_host=True)
     if picture:
         yield picture
     else:

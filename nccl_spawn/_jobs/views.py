@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
-from .._report import wording
+from .._policy.outcome import Straggler
+from .._report import hang_text, wording
 from .listing import Record
 
 _UNLIMITED = 10_000
@@ -94,16 +95,24 @@ def _figures(each: Record) -> list[str]:
     return [each["pid"], wording.size(each["memory"]), f"{each['cpu']:.0f}%"]
 
 
+def _share(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
 def job_in_full(job: Record, width: int, picture_first: bool = False) -> RenderableType:
     """Where the text is cut to the screen, many ranks must not push the picture off it."""
     places = {"logs": job["log_folder"], "output": job["output"]}
     head = [job_table([job], width)]
     head += (_text(f"{name}: {place}") for name, place in places.items() if place)
+    head += (_text(hang_text.straggler(Straggler(**each), True)) for each in job["stragglers"])
     if job["processes"]:
         figures = _table(["PID", "MEMORY", "CPU"], map(_figures, job["processes"]), width)
     else:
-        rows = ((r["rank"], *_figures(r), r["end"] or r["where"] or "-") for r in job["ranks"])
-        figures = _table(["RANK", "PID", "MEMORY", "CPU", "AT"], rows, width)
+        rows = (
+            (r["rank"], *_figures(r), _share(r["waiting"]), r["end"] or r["where"] or "-")
+            for r in job["ranks"]
+        )
+        figures = _table(["RANK", "PID", "MEMORY", "CPU", "WAITS", "AT"], rows, width)
     why = _NO_PICTURE.get(job["state"], "its launcher does not answer")
     picture = Text(wording.inert(job["picture"] or f"no picture: {why}"))
     if not job["processes"] and not job["ranks"]:

@@ -122,8 +122,8 @@ class Links:
         self._selector.register(connection, selectors.EVENT_READ, lambda: self._read(node, link))
 
     def _pass_on(self, news: wire.News) -> None:
-        if self._node == 0 and isinstance(news, NodeSaid):  # the standings were for the hub alone
-            news = news._replace(view=news.view._replace(standings=()))
+        if self._node == 0 and isinstance(news, NodeSaid):  # those were for the hub alone
+            news = news._replace(view=news.view._replace(standings=(), loads=()))
         line, key = wire.encode(news), (news.node, type(news))
         if line == self._latest.get(key):
             return

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from .._protocol.abort_mark import Mark
 from .._protocol.records import record
 from .._system.sweep import Leftover
-from .outcome import Outcome
+from .outcome import Outcome, Straggler
 from .state import NodeView, Occasion, RankView, State, Stop
 from .waits.verdicts import Hang
 
@@ -121,6 +121,11 @@ class Notice(NamedTuple):
 
 
 @record
+class SayStraggler(NamedTuple):
+    straggler: Straggler
+
+
+@record
 class SetMark(NamedTuple):
     mark: Mark
 
@@ -189,7 +194,7 @@ Action = (
     (Begin | Send | Tell | Kill | KillTheRest | CountSteps | SetLastStep)
     | (Dump | ReadDump | Sample | AskWorkers | ReadWorkers | Measure)
     | (SetMark | Nudge | ListRemaining | OfferCtrlC)
-    | (Show | Notice)
+    | (Show | Notice | SayStraggler)
     | (Admit | Refuse | Leave | ListUnwatched | SayUnwatched | InWorld)
     | (Share | Finish)
 )

@@ -1,5 +1,6 @@
 """Makes one job of several nodes: one stop, one last step, one verdict."""
 
+from collections import Counter
 from signal import SIGTERM
 
 from .actions import CountSteps, Result, SetLastStep, Share
@@ -84,6 +85,8 @@ def share(state: State, now: float) -> Result:
         marked=_marked(state),
         standings=() if state.stop or state.node == 0 else state.watch.own,
         deadlock=state.watch.deadlock if state.node == 0 and not state.stop else None,
+        loads=() if state.stop or state.node == 0 else state.pacing.own,
+        stragglers=state.stragglers if state.node == 0 else (),
         idle=bool(state.rules.settings.hang_timeout) and hangs.is_idle(state, now),
         still=standstill.is_still(state),
         has_begun=any(rank.has_begun for rank in state.ranks),
@@ -111,6 +114,12 @@ def _own_outcome(state: State) -> Outcome | None:
     return state.swept._replace(causes=tuple(c._replace(at=c.at + state.epoch) for c in causes))
 
 
+def _of_all(causes: tuple[Cause, ...], nodes: int) -> tuple[Cause, ...]:
+    """A signal that every node has had, as a scheduler's, was for no node or rank of its own."""
+    counts = Counter(each.signum for each in causes if each.kind == "signal" and nodes > 1)
+    return tuple(c._replace(text="", rank=None) if counts[c.signum] == nodes else c for c in causes)
+
+
 def whole_outcome(state: State) -> Outcome:
     """Ours with the other nodes', so that every node comes to the same verdict."""
     own = _own_outcome(state)
@@ -123,9 +132,10 @@ def whole_outcome(state: State) -> Outcome:
     ]
     ranks = [rank for end in (own, *ends.values()) for rank in end.ranks]
     whole = own._replace(
-        causes=(*own.causes, *causes, *losses(state)),
+        causes=_of_all((*own.causes, *causes, *losses(state)), 1 + len(state.others)),
         ranks=tuple(sorted(ranks, key=lambda rank: rank.rank)),
         wrappers=tuple(each for end in (own, *ends.values()) for each in end.wrappers),
+        stragglers=state.stragglers,
         nodes_with_survivors=tuple(node for node, end in ends.items() if end.survivors),
     )
     return latecomers.explain(early_leavers.explain(whole))

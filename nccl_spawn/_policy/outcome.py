@@ -83,6 +83,13 @@ class Gpu(NamedTuple):
     holders: tuple[int, ...] = ()
 
 
+class Straggler(NamedTuple):
+    rank: int
+    host: str
+    share: float  # of the others' time
+    where: str
+
+
 class Outcome(NamedTuple):
     causes: tuple[Cause, ...] = ()  # other than failed ranks
     ranks: tuple[RankEnd, ...] = ()
@@ -92,6 +99,7 @@ class Outcome(NamedTuple):
     nodes_with_survivors: tuple[int, ...] = ()  # other than this one
     early_exit: Hang | None = None  # the first failure came of a rank that had left early
     latecomers: tuple[int, ...] = ()  # it was a timeout, in a wait for these
+    stragglers: tuple[Straggler, ...] = ()
     wrappers: tuple[RankEnd, ...] = ()  # scripts that have raised after the ranks below them
     status: int | None = None  # of a command that launches the ranks, and has ended by itself
 

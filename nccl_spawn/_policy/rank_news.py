@@ -10,7 +10,7 @@ from .events import Dumped, Exited, Said
 from .outcome import Cause
 from .state import Death, RankState, State
 from .stop import stops
-from .waits import hangs, pictures
+from .waits import hangs, pictures, stragglers
 
 
 def on_event(state: State, event: Said | Exited | Dumped, now: float) -> Result:
@@ -75,6 +75,10 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
         case m.WantsAbort(reason):
             asking = state.ranks[index]._replace(wants_abort=m.Why(reason, state.number(index)))
             return state.with_rank(index, asking), ()
+        case m.Tally():
+            rank = before._replace(tallies=(*before.tallies, message)[-stragglers.KEPT :])
+            state = state._replace(pacing=state.pacing._replace(has_news=True))
+            return state.with_rank(index, rank), ()
         case m.Debugging():
             return state, (Tell(index, message),)
         case m.Stack():

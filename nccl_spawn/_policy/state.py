@@ -19,13 +19,14 @@ from .._protocol.messages import (
     Progress,
     Seen,
     Stack,
+    Tally,
     Why,
 )
 from .._protocol.records import record
 from .._protocol.settings import Settings
 from .._protocol.sightings import Sighting
 from .._system.sweep import Leftover
-from .outcome import Cause, Outcome, RankEnd, Reason
+from .outcome import Cause, Outcome, RankEnd, Reason, Straggler
 from .waits.verdicts import Hang, Standing
 
 # Each attempt goes through the first four. It prepares until it is placed among the nodes, and
@@ -162,6 +163,7 @@ class RankState(NamedTuple):
     owes_look: bool = False
     seen: Seen = Seen()
     is_steady: bool = False  # it has given that answer twice
+    tallies: tuple[Tally, ...] = ()  # the last few
 
     # Its end
     left: Left | None = None
@@ -219,6 +221,19 @@ class Worker(NamedTuple):
     command: str = ""  # if it cannot be asked
 
 
+class Load(NamedTuple):
+    """Of one rank over one period, as shares of that."""
+
+    rank: int
+    host: str
+    period: tuple[int, int]  # its last window, and how many it has
+    samples: int
+    share: float  # in waits
+    steady: float  # the same without its longest few
+    places: Mapping[str, float]
+    groups: Groups
+
+
 class RankView(NamedTuple):
     """One rank in a picture."""
 
@@ -228,6 +243,7 @@ class RankView(NamedTuple):
     end: RankEnd | None = None
     workers: tuple[Worker, ...] = ()
     activity: str = ""  # in a stall: "busy", "idle" or "stopped"
+    waiting: float | None = None  # its share of time in waits
 
 
 @record
@@ -243,7 +259,9 @@ class NodeView(NamedTuple):
     why: Why | None = None
     marked: int = 0  # the last round for which its ranks are ready
     standings: tuple[Standing, ...] = ()  # for node 0 alone, while all its ranks are at rest
+    loads: tuple[Load, ...] = ()  # for node 0 alone
     deadlock: Hang | None = None  # node 0's verdict
+    stragglers: tuple[Straggler, ...] = ()  # likewise
     idle: bool = False  # for the hang timeout
     still: bool = False  # it is at a standstill
     has_begun: bool = False  # one of its ranks has
@@ -314,6 +332,14 @@ class Stillness(NamedTuple):
     told: frozenset[object] = frozenset()  # places
 
 
+class Pacing(NamedTuple):
+    """The watch for slow ranks."""
+
+    has_news: bool = False
+    own: tuple[Load, ...] = ()
+    judged: tuple[tuple[Load, ...], ...] = ()
+
+
 class Rest(NamedTuple):
     """What is still there when this node's ranks have ended."""
 
@@ -359,6 +385,8 @@ class State(NamedTuple):
     picture: SharedPicture = SharedPicture()
     watch: HangWatch = HangWatch()
     stillness: Stillness = Stillness()
+    pacing: Pacing = Pacing()
+    stragglers: tuple[Straggler, ...] = ()  # all that have been found
     round: AbortRound = AbortRound()
 
     steps: int | None = None

@@ -15,7 +15,7 @@ from . import events as e
 from .actions import Action, Result, Tell
 from .state import Child, NodeView, RankState, State
 from .stop import abort_round, deadlines, delivery, freeing, kills, levelling, remaining, stops
-from .waits import hangs, pictures, standstill
+from .waits import hangs, pictures, standstill, stragglers
 from .worlds import admission, following, missed, unwatched
 
 TICK = 0.02
@@ -35,6 +35,7 @@ _FOR_THE_RANKS: tuple[Decision, ...] = (
     hangs.look,
     hangs.judge,
     standstill.look,
+    stragglers.judge,
     pictures.advance,
     kills.carry_out,
     kills.release,

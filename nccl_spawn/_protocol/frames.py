@@ -68,7 +68,11 @@ def may_await_a_worker(frames: Sequence[Frame]) -> bool:
 
 
 def is_own(frame: Frame) -> bool:
-    return not (is_library(frame.file) or is_standard(frame.file) or is_ours(frame.file))
+    return is_own_file(frame.file)
+
+
+def is_own_file(file: str) -> bool:
+    return not (is_library(file) or is_standard(file) or is_ours(file))
 
 
 def is_library(file: str) -> bool:

@@ -278,6 +278,20 @@ class Pulse(NamedTuple):
 
 
 @record
+class Tally(NamedTuple):
+    """How the main thread has spent the last ten seconds."""
+
+    window: int  # numbers those
+    samples: int
+    seconds: float
+    waited: float  # for its peers
+    long_waits: tuple[float, ...]  # of that, the single waits of a second or more
+    places: dict[str, float]  # the rest, at its busiest lines
+    groups: Groups  # in which it has made collectives
+    has_messages: bool
+
+
+@record
 class Seen(NamedTuple):
     """Two equal ones in a row show that nothing in the rank has moved between them."""
 

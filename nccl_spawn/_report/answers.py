@@ -57,6 +57,7 @@ def with_picture(job: dict[str, object], show: Show | None, state: State) -> dic
         **job,
         "picture": "\n".join(lines),
         "waits": list(map(json_file.wait_fields, show.hang.waits)),
+        "stragglers": [each._asdict() for each in state.stragglers],
         "views": list(map(_rank, show.views)),
     }
 
@@ -67,6 +68,7 @@ def _rank(view: RankView) -> dict[str, object]:
         "rank": view.standing.rank,
         "end": view.end and view.end.end,
         "where": frames.where(stack) or None,
+        "waiting": None if view.waiting is None else round(view.waiting, 2),
         "stack": [frame._asdict() for frame in frames.without_launcher(stack)],
     }
 

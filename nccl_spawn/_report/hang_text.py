@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from .._policy.outcome import Straggler
 from .._policy.state import RankView
 from .._policy.waits.verdicts import Hang, Wait
 from .._protocol import frames
@@ -61,6 +62,12 @@ def stall(wait: Wait, views: Sequence[RankView]) -> str:
     who = f"{wording.ranks(wait.ranks)} {_verb(wait.ranks, 'has', 'have')}"
     whom = f"{', perhaps' * wait.is_guess} for {awaited}" if awaited else ", with no rank missing"
     return f"{who} waited {wait.seconds:.0f} s {_in(wait)}{whom}"
+
+
+def straggler(slow: Straggler, with_host: bool) -> str:
+    who = f"rank {slow.rank}" + f" on {slow.host}" * with_host
+    place = f", which spends it at {slow.where}" * bool(slow.where)
+    return wording.printable(f"the other ranks wait {slow.share:.0%} of the time for {who}{place}")
 
 
 def tracebacks(handling: Iterable[tuple[int, Handled]]) -> list[str]:

@@ -82,6 +82,7 @@ def _document(outcome: Outcome, milestones: Milestones, restarts: int) -> dict[s
         "picture": _picture(milestones),
         "ranks": [_rank(rank, rank.rank in outcome.latecomers) for rank in outcome.ranks],
         "times": milestones.times,
+        "stragglers": [each._asdict() for each in outcome.stragglers],
         "leftovers": [each._asdict() for each in outcome.leftovers],
         "survivors": [each._asdict() for each in outcome.survivors],
         "nodes_with_survivors": outcome.nodes_with_survivors,

@@ -27,6 +27,9 @@ def show_echoes(outcome: Outcome, console: Console) -> None:
     if outcome.nodes_with_survivors:
         where = wording.numbered("node", outcome.nodes_with_survivors)
         console.say(f"processes of the job outlived SIGKILL on {where}", alarm=True)
+    for cause in outcome.causes:
+        if cause.kind == "lost" and cause != outcome.cause:
+            console.say(cause.text)
     for rank in outcome.ranks:
         for note in rank.notes if rank.end == "stopped" else ():
             console.say(f"rank {rank.rank} {wording.printable(note)}")

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from .._policy import other_nodes
-from .._policy.actions import Action, Notice, SayUnwatched, Show
+from .._policy.actions import Action, Notice, SayStraggler, SayUnwatched, Show
 from .._policy.state import State
 from .._policy.stop import deadlines
 from .._policy.worlds import following
@@ -22,6 +22,7 @@ _ADVICE = (
 
 def announce(action: Action, state: State, console: Console) -> None:
     is_of_all = isinstance(action, Show) and action.occasion in _OF_THE_WHOLE_JOB
+    is_of_all |= isinstance(action, SayStraggler)
     with console.muted(is_of_all and other_nodes.is_spoken_for(state)):
         _announce(action, state, console)
 
@@ -36,6 +37,8 @@ def _announce(action: Action, state: State, console: Console) -> None:
         case Show() if state.rules.wraps:
             head = heading(action, state) + "; " if action.occasion == "timeout" else ""
             console.say(f"{head}no process of the command has a group now, so there are no stacks")
+        case SayStraggler(straggler):
+            console.say(hang_text.straggler(straggler, with_host=bool(state.others)))
         case SayUnwatched(processes):
             console.say(_unwatched(processes))
         case Show(occasion):  # it reads source files, whose disk may be what hangs

@@ -101,7 +101,9 @@ def test_the_documented_scripts_make_one_job_of_six_ranks(slurm, script):
     assert places == [(f"n{node + 1}", node, local, 2) for node in range(3) for local in range(2)]
     assert [each["total"] for each in slurm.events("met")] == [6] * 6
     [line] = re.findall("nccl_spawn: (?!waiting for the other).*", slurm.log)
-    assert re.fullmatch(r"nccl_spawn: SLURM step 1.0: .*3 nodes, meeting at n1:\d+ \[.* n1]", line)
+    assert re.fullmatch(
+        r"nccl_spawn: SLURM step 1.0: 3 nodes, .*, meeting at n1:\d+ \[.* n1]", line
+    )
 
 
 def test_steps_at_once_on_parts_of_a_job_do_not_meet(slurm):
@@ -120,7 +122,15 @@ def test_without_srun_or_with_standalone_it_is_one_node(slurm):
         nccl-spawn --nproc-per-node 2 train.py; srun nccl-spawn --standalone train.py"""
     assert slurm.submit(script, flags=["-N2"]).end() == "COMPLETED", slurm.log
     assert sorted(each["total"] for each in slurm.events("met")) == [1, 1, 2, 2]
+    assert "srun's task is" not in slurm.log
     assert slurm.log.count("2 ranks have one CPU between them") == 1
+
+
+def test_a_shell_above_us_gets_a_warning_and_a_sweep_may_not_requeue(slurm):
+    script = "#!/bin/bash\nsrun bash -c 'nccl-spawn --standalone --requeue train.py | cat'"
+    slurm.submit(script, flags=["-N2"]).end()
+    assert slurm.log.count("warning: srun's task is bash") == 1 and not slurm.events("began")
+    assert re.search(r"error: --requeue would end all 2 tasks.* n2]", slurm.log), slurm.log
 
 
 @STYLES
@@ -150,6 +160,7 @@ def test_scancel_lets_the_ranks_save_and_does_not_requeue(slurm, script):
     slurm.wait_for("ready", 4).run("scancel", slurm.job)
     assert slurm.end() == "CANCELLED"
     assert len(slurm.events("saved")) == 4 and "requeue" not in slurm.log, slurm.log
+    assert slurm.log.count("stopped by SIGTERM [") == 1, slurm.log
     assert len({each["step"] for each in slurm.events("saved")}) == 1
 
 
@@ -190,6 +201,7 @@ def test_not_after_a_failure_or_scancel_and_a_refusal_is_told(slurm, how):
     assert slurm.end() == ("CANCELLED" if how == "slowly" else "FAILED"), slurm.log
     assert slurm.field("Restarts") == "0"
     assert ("could not be requeued: " in slurm.log) == (how == "forbidden"), slurm.log
+    assert ("is not requeued" in slurm.log) == (how != "forbidden"), slurm.log
 
 
 def test_lightnings_own_requeue_works(slurm):

@@ -48,6 +48,12 @@ def test_a_deadlock_is_proven_and_freed(launch, gpu):
     assert job.ranks("finally") == [0, 1], job
 
 
+def test_a_rank_that_is_slow_on_the_host_is_named(launch, gpu):
+    job = launch("cli", "slow_ranks.on_a_gpu", env={**gpu, "JOB_HOW": "host"})
+    [line] = job.until(lambda: job.stragglers, "the slow rank")
+    assert "for rank 1, which spends it at slow_ranks.py:" in line
+
+
 @pytest.mark.parametrize("workload", ["beside_a_step", "on_the_default_group"])
 def test_an_async_save_outlasts_an_abort_beside_it(launch, gpu, workload):
     job = launch("cli", f"saves.async_save_{workload}", env=gpu)

@@ -20,6 +20,7 @@ INHERITED_PATH = os.environ.get("PYTHONPATH")  # where the package is, if it is 
 # Lines that come and go with the machine's resolver and its load.
 NOISE = ["hostname of the client socket", "waiting for the other nodes"]
 STAMP = r" \[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?: \S+)?\](?=\n)"
+STRAGGLER = r"nccl_spawn: the other ranks wait [^\n]*\n"
 STANDSTILL = r"(?s)nccl_spawn: standstill: .*?The job is left as it is\.\n"
 
 
@@ -95,9 +96,15 @@ class Job:
         return re.findall(STANDSTILL, re.sub(STAMP, "", self._read("err")))
 
     @property
+    def stragglers(self):
+        return re.findall(STRAGGLER, re.sub(STAMP, "", self._read("err")))
+
+    @property
     def err(self):
-        """Without our times, or those: on a busy machine a job may wait that long for its test."""
-        lines = re.sub(f"{STANDSTILL}|{STAMP}", "", self._read("err")).splitlines(keepends=True)
+        """Without our times, or those two, which a busy machine can bring about."""
+        lines = re.sub(f"{STANDSTILL}|{STRAGGLER}|{STAMP}", "", self._read("err")).splitlines(
+            keepends=True
+        )
         return "".join(line for line in lines if not any(text in line for text in NOISE))
 
     @property

@@ -6,8 +6,10 @@ import pytest
 
 from nccl_spawn._policy import actions as a
 from nccl_spawn._policy import events as e
-from nccl_spawn._policy.state import Limits
+from nccl_spawn._policy.state import Limits, Rules, State
+from nccl_spawn._policy.step import step
 from nccl_spawn._protocol import messages as m
+from nccl_spawn._protocol.settings import Settings
 
 from story import Story, finishes, raises, ready, says
 
@@ -50,3 +52,10 @@ def test_a_warning_requeues_only_after_a_clean_end(events, requeues):
 def test_what_outlives_the_warned_ranks_does_not_have_until_the_jobs_end():
     events, rest = [*WARNED, *finishes(5, 0), *finishes(5, 1)], {a.Leftover(9, "server"): 1000}
     assert Story(events, rest=rest, **SLURM).swept_at == 35
+
+
+def test_one_that_comes_while_the_nodes_meet_requeues_too():
+    state, _ = step(State(Rules(Settings(), 2, requeues=True), 0), e.Signalled(SIGUSR1), 1)
+    for event in (e.Tick(), e.Cleared(), e.Tick()):
+        state, actions = step(state, event, 2)
+    assert actions[-1].requeues

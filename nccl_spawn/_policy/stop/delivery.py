@@ -19,7 +19,10 @@ def is_stop(state: State, signum: int) -> bool:
     """Whether this signal, sent to the launcher now, stops the job."""
     if signum == SIGINT and any(map(_at_debugger, (state, *state.live_worlds.values()))):
         return False
-    return signum in STOPS or signum in state.rules.extra_stops
+    is_too_early = state.rules.requeues and state.phase == "preparing"  # for ranks to hear of it
+    return (
+        signum in STOPS or signum in state.rules.extra_stops or (signum in PASSED and is_too_early)
+    )
 
 
 def _at_debugger(state: State) -> list[int]:

@@ -10,7 +10,7 @@ from ..._protocol.sightings import Operation
 from .. import blame
 from ..outcome import RankEnd
 from ..state import Inspection, RankView, State
-from . import hangs, standstill, verdicts
+from . import hangs, standstill, stragglers, verdicts
 from .verdicts import Hang, Standing, Wait
 
 
@@ -35,6 +35,7 @@ def _view_of(state: State, index: int, taken: Inspection, end: RankEnd, now: flo
         None if rank.alive else end._replace(traceback="", stack=(), parting=None, found=()),
         taken.workers.get(index, ()),
         _activity(taken, index),
+        stragglers.share_in_waits(rank),
     )
 
 

@@ -108,6 +108,8 @@ def end_if_due(world: State, now: float) -> Result:
 
 def pass_up(job: State, world: State, now: float) -> Result:
     """A hang stops the job. So does a failure that a shell has hidden, as at the end of a pipe."""
+    if world.stragglers:
+        job = job._replace(stragglers=world.stragglers)
     if hang := next((each for each in world.causes if each.kind == "hang"), None):
         return stops.begin_for(job, hang, now)
     is_last = world is job.worlds.get(job.worlds_made)

@@ -102,6 +102,11 @@ def block_of(rank: CurrentRank) -> Block | None:
     return Block() if is_wait or module.startswith("torch.distributed.") else None
 
 
+def may_communicate(top: FrameType) -> bool:
+    """Whether native code under it may be waiting for collectives."""
+    return module_of(top).startswith((*_COMMUNICATING, communicators.C10D, "torch.futures"))
+
+
 def is_at_a_read(top: FrameType) -> bool:
     """Whether its call is one that reads from the GPU, or waits until that can be done."""
     is_torchs = module_of(top).startswith("torch.") and top.f_code.co_name == "synchronize"
@@ -166,7 +171,7 @@ def _entrance(top: FrameType | None) -> Entrance | None:
     return None
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=1024)
 def callee(code: CodeType, offset: int) -> str | None:
     """The name of what is being called. None for an operator, such as the test of a tensor."""
     import dis

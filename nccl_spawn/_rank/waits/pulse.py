@@ -15,6 +15,7 @@ from .. import failures
 from ..current import CurrentRank
 from ..groups import communicators, sockets
 from . import blocking, clues, history, ledger, other_threads, queued
+from .sampling import Sampler
 
 # Beats and reports fall on multiples of these, so that the supervisor wakes once for all ranks.
 _BEAT, _QUICK_BEAT = 1.0, 0.5
@@ -22,12 +23,14 @@ _CATCH_UP = 20.0
 _BLOCKED_AFTER = 1.4
 _THREADS_SHOWN = 32
 _RATE_OVER = 10.0
+_SAMPLED_FOR = 30.0  # after the last operation
 _AWAITED_TIMEOUT = 60.0  # a wait that one ends within this is no deadlock
 
 
 class Monitor:
     def __init__(self, rank: CurrentRank) -> None:
         self._rank, self._clock = rank, Stopwatch()
+        self._sampler = Sampler(rank.main_thread)
         self._probe: blocking.Probe | None = None
         self._line: object = None
         self._counts: object = None
@@ -41,14 +44,17 @@ class Monitor:
 
     @property
     def interval(self) -> float:
-        """Until the next beat."""
-        return max(0.0, self._due - time.monotonic())
+        """Until the next beat or sample."""
+        return max(0.0, min(self._due, self._sampler.due) - time.monotonic())
 
     def beat(self, is_asked: bool = False) -> None:
-        self._clock.lap(_BEAT)
-        now, wall, rank = self._clock.elapsed, time.monotonic(), self._rank
+        wall, rank = time.monotonic(), self._rank
+        if wall >= self._sampler.due:
+            self._sample(wall)
         if wall < self._due and not is_asked:
             return
+        self._clock.lap(_BEAT)
+        now = self._clock.elapsed
         # At exit the main thread keeps that lock.
         if communicators.C10D in sys.modules and rank.torch_lock.acquire(False):
             try:
@@ -57,10 +63,27 @@ class Monitor:
                     self._tell(now, wall, is_asked)
                     if not rank.connection.detached:
                         self._leave_pace(now, wall)
+                    self._tally(now, wall)
             finally:
                 rank.torch_lock.release()
         step = _QUICK_BEAT if 0 < now - self._ran_at < _BLOCKED_AFTER else _BEAT
         self._due = (wall // step + 1) * step
+
+    def _sample(self, wall: float) -> None:
+        if not self._rank.torch_lock.acquire(False):
+            self._sampler.keep_on(False, wall)
+            return
+        try:
+            with suppress(Exception):
+                self._sampler.sample(wall)
+        finally:
+            self._rank.torch_lock.release()
+
+    def _tally(self, now: float, wall: float) -> None:
+        is_moving = bool(self._moved_at) and now < self._moved_at + _SAMPLED_FOR
+        self._sampler.keep_on(is_moving and not self._rank.debugging, wall)
+        if is_moving and (tally := self._sampler.take_if_due()):
+            self._rank.send(tally, wait=False)
 
     def _look(self, now: float) -> None:
         rank = self._rank
