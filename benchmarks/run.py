@@ -7,6 +7,7 @@ import common  # noqa: F401  (first, as it puts the tests' harness on the path)
 # isort: split
 import endings
 import fault_table
+import features
 import overhead
 import speed
 import testing
@@ -23,6 +24,7 @@ PARTS = [
     "jobs",
     "testing",
     "wrappers",
+    "features",
     "faults",
 ]
 
@@ -53,5 +55,7 @@ if "testing" in options.parts:
     testing.main(options.rounds)
 if "wrappers" in options.parts:
     wrappers.main(options.rounds, options.match)
+if "features" in options.parts:
+    speed.main(options.rounds, options.match, features.MEASURES)
 if "faults" in options.parts:
     fault_table.main(options.match, not options.no_peers, options.ours)

@@ -123,10 +123,10 @@ MEASURES = [
 ]
 
 
-def main(rounds, match=""):
+def main(rounds, match="", measures=MEASURES):
     heading("Measure", "Ours", "Peer", "Peer's", "Ratio", "Goal")
     ratios = {}
-    for name, ours, peer_name, peer, goal in MEASURES:
+    for name, ours, peer_name, peer, goal in measures:
         if not re.search(match, name):
             continue
         values = {ours: [], peer: []}
@@ -135,7 +135,7 @@ def main(rounds, match=""):
                 values[measure].append(measure())
         ratio = statistics.median(values[ours]) / statistics.median(values[peer])
         ratios[f"{name.partition(' (')[0]}{', memory' * ('MB,' in name)}"] = ratio, goal
-        verdict = f"{goal}" + ", missed" * (ratio > goal)
+        verdict = f"{goal}" + ", missed" * (ratio > goal) if goal else ""
         row(name, spread(values[ours]), peer_name, spread(values[peer]), f"{ratio:.3f}", verdict)
     return ratios
 

@@ -29,7 +29,7 @@ class Connection:
         It must do so every second or so, since nothing announces that a descriptor is closed.
         """
         alive = self._lifeline.wait(seconds)
-        messages = list(self.channel.receive())
+        messages = list(self.channel.receive()) if self._lifeline.was_woken else []
         if not self.detached and not _is_open(self.fds.channel):
             self._detach()
         if not alive or (self.channel.ended and not self.detached):

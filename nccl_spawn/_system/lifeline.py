@@ -20,6 +20,7 @@ class Lifeline:
         self._pidfd = None if pidfd is None else move_up(pidfd)
         self._ends = {fd for fd in (self._pidfd, tether) if fd is not None}
         self._poll = select.poll()
+        self.was_woken = False  # in the last wait
         for fd in (*inputs, *self._ends):
             self._poll.register(fd, select.POLLIN)
 
@@ -27,7 +28,9 @@ class Lifeline:
         """Return False if the owner is gone. May return early."""
         if self._pidfd is None:
             seconds = _LOOK_EVERY if seconds is None else min(seconds, _LOOK_EVERY)
-        for fd, events in self._poll.poll(None if seconds is None else 1000 * seconds):
+        ready = self._poll.poll(None if seconds is None else 1000 * seconds)
+        self.was_woken = bool(ready)
+        for fd, events in ready:
             if events & select.POLLNVAL:
                 self.ignore(fd)  # other code in this process has closed it
             elif fd in self._ends:
