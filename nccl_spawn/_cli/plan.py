@@ -89,11 +89,10 @@ def _plan(flags: Namespace, command: list[str], warn: Callable[[str], None]) -> 
     cluster = clusters.fill_in(flags)
     nprocs = _nprocs(flags.nproc_per_node or "1", python or sys.executable)
     # The machine's ranks, of which a task of srun's has one.
-    task = cluster and cluster.task
-    local, own = (
-        (task.tasks, slice(task.number, task.number + 1)) if task else (nprocs, slice(None))
-    )
-    has_own_gpu = task and task.has_own_gpu
+    local, own = nprocs, slice(None)
+    if task := cluster and cluster.task:
+        local, own = task.tasks, slice(task.number, task.number + 1)
+    sharing, seen = (1, slice(None)) if task and task.has_own_gpu else (local, own)  # its GPUs
     limits, job = _of_slurm(flags, nprocs, warn)
     return Plan(
         resolved,
@@ -106,10 +105,8 @@ def _plan(flags: Namespace, command: list[str], warn: Callable[[str], None]) -> 
         _meeting(flags, warn),
         _logs(flags, local, own, warn),
         compatible.extra_stops(flags.signals_to_handle or ""),
-        devices.one_for_each(local)[own] if flags.virtual_local_rank and not has_own_gpu else [],
-        numa.cpus(flags.numa_binding, 1 if has_own_gpu else local, python or sys.executable, warn)[
-            slice(None) if has_own_gpu else own
-        ],
+        devices.one_for_each(sharing)[seen] if flags.virtual_local_rank else [],
+        numa.cpus(flags.numa_binding, sharing, python or sys.executable, warn)[seen],
         bool(flags.wrap),
         bool(flags.shutdown_timeout or os.environ.get("NCCL_SPAWN_SHUTDOWN_TIMEOUT")),
         cluster,

@@ -3,12 +3,14 @@
 from signal import SIGABRT, SIGKILL
 
 from .._protocol.messages import Failure
+from .._protocol.sightings import Sighting
 from .._system import signals
 from .outcome import UNFINISHED, Blame, End, RankEnd
 from .state import Death, RankState, State
 
 # Signals within this are one, as from a scheduler that reaches a rank before it reaches us.
 SAME_SIGNAL = 0.5
+_SMALL_JOB = 64
 LOST_RESULT = "exit code 0 but no result: it called os._exit or exec, or closed our descriptors"
 _NO_WORD = "no word: it was killed, as by SIGKILL, or native code made it exit"
 _UNFINISHED: dict[str, tuple[End, Blame, None]] = {
@@ -80,12 +82,19 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         unfinished=end == "hung" and rank.unfinished == "own",
         where=failure.where if failure else "",
         handled=rank.ended.handled if rank.ended else None,
-        parting=rank.left.sighting if rank.left else None,
+        parting=_parting(state, rank),
         left_at=rank.left.at + state.epoch if rank.left else 0.0,
         found=found.frames if found else (),
         was_waiting=bool(found and found.is_waiting),
         was_aborted_in_a_wait=code == -SIGABRT and bool(rank.wait_number),
     )
+
+
+def _parting(state: State, rank: RankState) -> Sighting | None:
+    """Every node gets each rank's, also after a success, so a large job's have no history."""
+    if rank.left and state.others and state.size > _SMALL_JOB:
+        return rank.left.sighting._replace(history={})
+    return rank.left.sighting if rank.left else None
 
 
 def reached_at(state: State, rank: RankState) -> float:

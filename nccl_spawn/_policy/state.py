@@ -229,7 +229,7 @@ class Load(NamedTuple):
     period: tuple[int, int]  # its last window, and how many it has
     samples: int
     share: float  # in waits
-    steady: float  # the same without its longest few
+    one_off: float  # in the longest few of those
     places: Mapping[str, float]
     groups: Groups
 

@@ -18,6 +18,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import weakref
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -62,12 +63,17 @@ def start(argv, environment, before, after=lambda: None, keep_fds=(), is_launche
     forked, pids = _thread.allocate_lock(), []
 
     def steps():
+        forker = f"/proc/{os.getpid()}/task/{_thread.get_native_id()}"
         try:
             pids.append(os.fork())
         finally:
             forked.release()
         if pids[0]:
             return
+        while os.path.exists(
+            forker
+        ):  # else its end would be the death that torch's ranks watch for
+            time.sleep(0.0005)
         try:
             gc.freeze()  # a collected object of the parent's would close a descriptor by its number
             before()

@@ -1,5 +1,7 @@
 """The watch for hangs, as lists of events."""
 
+from signal import SIGTERM
+
 from nccl_spawn._nodes import wire
 from nccl_spawn._policy import actions as a
 from nccl_spawn._policy import events as e
@@ -10,7 +12,7 @@ from nccl_spawn._policy.waits.verdicts import Standing
 from nccl_spawn._protocol import messages as m
 from nccl_spawn._protocol.sightings import Operation, Sighting
 
-from story import GLOO, Story, ready, says
+from story import GLOO, Story, exits, obeys, ready, says
 
 
 def receiving(rank, where="train.py:3"):
@@ -103,3 +105,14 @@ def test_node_zero_judges_all_nodes_and_its_verdict_crosses_the_wire():
     news = e.NodeSaid(0, story.of_kind(a.Share)[-1].view)
     assert [wait.awaited for wait in news.view.deadlock.waits] == [(1,), (0,)]
     assert wire.decode(wire.encode(news)) == news
+
+
+def test_a_groups_timeout_is_the_cause_although_its_echo_comes_first():
+    def fails(at, rank, text):
+        failure = m.Failure(at, 1, f"RuntimeError: {text}", text, communication=True)
+        return [says(at, rank, m.Ended(failure)), exits(at + 0.5, rank, 1)]
+
+    late = [says(2.1, 2, m.Found((m.Frame("train.py", 9, "prepare"),))), *obeys(2.2, 2, SIGTERM)]
+    ends = [*fails(2, 0, "Connection closed by peer"), *fails(2.01, 1, "Timed out waiting"), *late]
+    outcome = Story([*ready(0, 1, 2), *ends], nprocs=3).outcome
+    assert (outcome.cause.rank, outcome.failures[0].rank) == (2, 1)

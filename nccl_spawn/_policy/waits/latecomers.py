@@ -11,8 +11,14 @@ _TIMED_OUT = r"[Tt]imed out|wait timeout|failed to pass monitoredBarrier"
 
 
 def explain(outcome: Outcome) -> Outcome:
-    if outcome.cause.kind != "failure" or not _has_timed_out(first := outcome.failures[0]):
+    failures = outcome.failures if outcome.cause.kind == "failure" else []
+    # One that times out closes its connections, so a peer that waits with it may fail first.
+    first = next(filter(_has_timed_out, failures), None)
+    if first is None or (first is not failures[0] and failures[0].blame != Blame.COMMUNICATION):
         return outcome
+    first = first._replace(at=failures[0].at - 1e-6)
+    ranks = (first if each.rank == first.rank else each for each in outcome.ranks)
+    outcome = outcome._replace(ranks=tuple(ranks), early_exit=None)
     others = [each for each in outcome.ranks if each.found and each.blame > Blame.COMMUNICATION]
     awaited = _awaited_by(first, outcome)
     others = [each for each in others if each.rank in awaited] or others

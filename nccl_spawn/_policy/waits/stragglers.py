@@ -18,6 +18,7 @@ KEPT = 5  # tallies
 _SPANS = (2, KEPT)
 _LEAST_SECONDS = 15.0
 _LOSS = 0.2
+_LEAST_KEPT = 0.25  # of the time. A share of less than that would rest on few samples
 _SURE = 5.0  # standard errors of the sampling, since a long job asks this very often
 _ONE_OFF = 3  # long waits, such as for an evaluation that two tallies share and then a save
 
@@ -51,7 +52,7 @@ def _load(state: State, index: int, span: int, tallies: Sequence[Tally]) -> Load
         (tallies[-1].window, span),
         sum(each.samples for each in tallies),
         waited / seconds,
-        (waited - one_off) / max(seconds - one_off, 1.0),
+        one_off / seconds,
         {place: spent / seconds for place, spent in places.items()},
         frozenset().union(*(each.groups for each in tallies)),
     )
@@ -84,12 +85,20 @@ def _among(everyone: Sequence[Load]) -> Iterator[Straggler]:
         for key in each.groups:
             groups[key, each.period].append(each)
     for members in sorted(groups.values(), key=len):
-        steady, others = sum(each.steady for each in members), len(members) - 1
+        others = len(members) - 1
+        waited, one_off = sum(each.share for each in members), sum(each.one_off for each in members)
         for each in members if others else ():
-            theirs = (steady - each.steady) / others
-            spread = each.steady * (1 - each.steady) + theirs * (1 - theirs) / others
-            if theirs - each.steady > max(_LOSS, _SURE * (max(spread, 0) / each.samples) ** 0.5):
+            # The time of a one-off wait is left out for the awaited rank too.
+            their_one_off = (one_off - each.one_off) / others
+            theirs = _steady((waited - each.share) / others - their_one_off, their_one_off)
+            own = _steady(each.share - each.one_off, max(each.one_off, their_one_off))
+            variance = (own * (1 - own) + theirs * (1 - theirs) / others) / each.samples
+            if theirs - own > max(_LOSS, _SURE * variance**0.5):
                 yield _described(each, [other for other in members if other is not each])
+
+
+def _steady(waited: float, left_out: float) -> float:
+    return min(max(waited, 0) / max(1 - left_out, _LEAST_KEPT), 1)
 
 
 def _described(slow: Load, others: Sequence[Load]) -> Straggler:

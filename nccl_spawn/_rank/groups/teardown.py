@@ -153,8 +153,21 @@ def at_exit(rank: CurrentRank, failing: bool) -> None:
     if communicators.has_nccl(communicators.groups()):
         gpu_work.free_graphs(all_of_them=True)  # one may hold a send, which is not counted
     _destroy_all()
+    if communicators.C10D in sys.modules:
+        _await_gloos_threads(rank.spec.shutdown_timeout / 2)
     if rank.marks.carried_out and communicators.join_aborts(0):
         rank.send(Aborted())
+
+
+def _await_gloos_threads(seconds: float) -> None:
+    """Those of a group that is still held, as by DDP, live on. One takes the GIL to drop the
+    tensors of its last operation, which in an exiting interpreter aborts the process."""
+    deadline, at_rest = time.monotonic() + seconds, 0
+    while at_rest < 2 and time.monotonic() < deadline:  # one that waits for the GIL sleeps too
+        at_rest += 1
+        with suppress(OSError, IndexError):  # a thread may end meanwhile
+            at_rest *= sockets.gloo_ticks(with_main=False) is not None
+        time.sleep(0.0005)
 
 
 def before_own_abort(owner: Any) -> None:

@@ -4,6 +4,7 @@ Those pass the ledger by, so the peer's half would look as if it could never be 
 """
 
 import sys
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -24,10 +25,12 @@ def install() -> None:
             for_all_devices = torch._C.DispatchKey.CompositeExplicitAutograd  # what ours now hides
             original = partial(operator.default._op_dk, for_all_devices)
             for device in ("CPU", "CUDA"):
-                library.impl(name, partial(_note, original, device == "CUDA"), device)
+                with suppress(RuntimeError):  # another library has a kernel there
+                    library.impl(name, partial(_note, original, device == "CUDA"), device)
 
 
 def _note(original: Any, is_on_gpu: bool, *args: Any) -> Any:
-    group = sys.modules["torch"]._C._distributed_c10d._resolve_process_group(args[-1])
-    ledger.open_books(group)[:2][is_on_gpu].is_uncounted = True
+    with suppress(Exception):  # an odd group is for torch to refuse
+        group = sys.modules["torch"]._C._distributed_c10d._resolve_process_group(args[-1])
+        ledger.open_books(group)[:2][is_on_gpu].is_uncounted = True
     return original(*args)

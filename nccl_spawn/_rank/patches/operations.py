@@ -5,7 +5,9 @@ identity. No wrapper catches an error of torch's: a signal's handler would run i
 Ctrl-C would no longer replace the error of a peer that it has ended.
 """
 
+import sys
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial, wraps
 from typing import Any
 
@@ -57,6 +59,10 @@ def install(c10d: Any) -> None:
         makers |= {method: partial(ledger.noting, name, at) for method, at in methods.items()}
     if not calls.codes:
         calls.files.add(__file__)
+        native = vars(sys.modules["torch._C._distributed_c10d"]).items()
+        ledger.timed.update(
+            [timedelta], (kind for name, kind in native if name.endswith("Options"))
+        )
         _wrap(c10d.ProcessGroup, makers)
         _wrap(c10d.Work, {"wait": ledger.noting_waits})
         called = (each.__code__ for each in vars(ledger).values() if hasattr(each, "__code__"))

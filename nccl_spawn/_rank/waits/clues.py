@@ -12,7 +12,7 @@ from ..._protocol import frames
 from ..._protocol.frames import module_of, outwards
 from ..._protocol.sightings import Sighting
 from ..groups import communicators
-from . import blocking
+from . import blocking, ledger
 
 _QUESTIONS = {"exists", "isfile", "is_file", "isdir", "is_completed", "query", "poll", "check"}
 _QUESTIONS |= {"empty", "is_set", "done", "ready", "is_alive", "qsize"}
@@ -29,13 +29,10 @@ _DDP_AT_WORK = {
 
 def timeout(top: FrameType | None, sighting: Sighting) -> float | None:
     """The shortest of those of its groups and of the call itself, in seconds."""
-    of_groups = communicators.timeouts()
-    found = [of_groups.get(each.group) for each in sighting.operations]
-    for frame in _of_the_call(top):
-        given = frame.f_locals
-        values = [*given.values(), *given.get("args", ())] if frame is top else given.values()
-        options = (each for each in values if type(each).__name__.endswith("Options"))
-        found += [given.get("timeout"), *(getattr(each, "timeout", None) for each in options)]
+    keys, of_groups = {each.group for each in sighting.operations}, communicators.timeouts()
+    found = [*map(of_groups.get, keys), *(f.f_locals.get("timeout") for f in _of_the_call(top))]
+    given = (book.options for book in ledger.books() if book.key in keys)
+    found += (getattr(each, "timeout", each) for each in given)
     seconds = (each.total_seconds() for each in found if isinstance(each, timedelta))
     return min((each for each in seconds if each > 0), default=None)
 

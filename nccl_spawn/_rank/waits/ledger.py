@@ -46,6 +46,7 @@ class Book:
         self.named = 0  # the number of the last collective that was noted
         self.transfers = 0  # as NCCL's status numbers them: a whole batch is one
         self.tried: Entry | None = None  # Gloo refuses a message to a rank that has left
+        self.options: object = None  # of the last call, or its timeout
         self.batch: list[Entry] | None = None
         self.threads = _Threads()
         self.sites = Sites()
@@ -77,6 +78,7 @@ Method = Callable[..., Any]
 Line = tuple[tuple[Entry, ...], "ref[Any] | None", int]
 
 lines: deque[Line] = deque(maxlen=_KEPT)
+timed: set[type] = set()  # the kinds of argument that give a timeout
 replays = 0  # of CUDA graphs
 _books: dict[int, tuple[Book, Book, "ref[Any]"]] = {}  # by the group's id: for CPU and GPU tensors
 _stream: Callable[[], int] | None = None  # from the first use of NCCL
@@ -155,6 +157,8 @@ def noting(name: str, sized: int | None, original: Method) -> Method:
             number = book.count() - book.surplus
             entry = book, name, size, peer, tag, message, number, book.named, book.transfers, site
             book.tried = entry
+            last = kwargs.get("opts", kwargs.get("timeout")) if kwargs else args[-1]
+            book.options = last if type(last) in timed else None
             book.threads[get_thread()]  # the first look makes a note
         except Exception:  # odd arguments are for torch to refuse
             entry = None

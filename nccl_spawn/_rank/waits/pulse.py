@@ -159,12 +159,9 @@ class Monitor:
         """A call that we cannot name may as well be computing, unless NCCL has work open."""
         if not communicators.has_nccl(communicators.groups()):
             return False
-        sighting = queued.sight(
-            self._rank, blocking.block_of(self._rank), communicators.nccl_status()
-        )
-        return blocking.is_at_a_read(top) or any(
-            k.backend == "nccl" for k in sighting.awaited_groups
-        )
+        block, status = blocking.block_of(self._rank), communicators.nccl_status()
+        awaited = queued.sight(self._rank, block, status).awaited_groups
+        return blocking.is_at_a_read(top) or any(key.backend == "nccl" for key in awaited)
 
     def _rate(self, wall: float) -> float:
         totals = self._totals

@@ -17,6 +17,7 @@ WINDOW = 10.0  # seconds, on the clock that nodes share
 _EVERY = 0.1
 _PLACES = 5
 _LONG = 1.0
+_LONGEST_GAP = 2.0  # after that the job has most likely been paused
 
 
 class Sampler:
@@ -41,7 +42,7 @@ class Sampler:
 
     def sample(self, now: float) -> None:
         """It stands for the time since the last, as a garbage collection may have kept us out."""
-        seconds, self._at = now - self._at, now
+        seconds, self._at = min(now - self._at, _LONGEST_GAP), now
         # Uneven pauses, so that we never keep pace with the steps.
         self._phase = (self._phase + 0.618034) % 1
         self.due = now + _EVERY * (0.5 + self._phase)

@@ -215,3 +215,24 @@ def test_a_peer_that_waits_for_a_rank_that_has_returned_fails_instead_of_hanging
             ddp.total()
     """)
     assert job.wait_for("ready").end(STOPPING) == 1
+
+
+@pytest.mark.long
+@pytest.mark.cold
+def test_a_gloo_thread_that_is_slow_to_drop_its_tensor_does_not_crash_the_exit(cli):
+    """It needs the GIL for that. Here it runs only when the CPU has nothing else to do."""
+    job = cli(
+        """
+        import os, pathlib, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        kept = dist.group.WORLD  # as by DDP
+        cpu = sorted(os.sched_getaffinity(0))[-dist.get_rank()]
+        for task in pathlib.Path("/proc/self/task").iterdir():
+            os.sched_setaffinity(int(task.name), [cpu])
+            if (task / "comm").read_text() == "pt_gloo_runloop\\n":
+                os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
+        dist.all_reduce(torch.ones(1))
+    """,
+        "--shutdown-timeout=500",
+    )
+    assert job.end(600) == 0, job

@@ -144,7 +144,8 @@ def downloads():
 def sleeps_with_the_gil(rank):
     ddp.init()
     rank or events.ctypes.PyDLL(None).sleep(100)
-    ddp.total()
+    for _ in range(200):
+        ddp.total(), time.sleep(0.1)
 
 
 def waits_in_an_exit_handler(rank):
