@@ -1,8 +1,10 @@
 """Our own threads. They take no signals, so that those wake the main thread."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 
 from .pristine import thread
 
@@ -58,3 +60,14 @@ def unlisted(work: Callable[[], object]) -> Flag:
 
     thread.start_new_thread(run, ())
     return done
+
+
+def tops_of_others() -> dict[int, FrameType]:
+    """The innermost frame of each thread but this one.
+
+    With this one's, a caller that holds them would be in a cycle, and keep the script's tensors
+    until a collection. On the watchdog, that can block behind a stuck CUDA allocator.
+    """
+    tops = sys._current_frames()
+    del tops[thread.get_ident()]
+    return tops

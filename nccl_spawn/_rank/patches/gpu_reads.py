@@ -8,6 +8,7 @@ import warnings
 from typing import Any
 
 from ..._system.pristine import time
+from ..._system.threads import tops_of_others
 from ..current import CurrentRank
 from ..saves import wrong_values
 from ..saves.wrong_values import SpoiledRead
@@ -24,7 +25,7 @@ def install(rank: CurrentRank) -> None:
     places = {ident: (top, top.f_lasti) for ident, top in others.items()}
     if any(blocking.is_at_a_read(top) for top in others.values()):
         time.sleep(_STILL)
-    tops = sys._current_frames()
+    tops = tops_of_others()
     still = {i: top for i, (top, at) in places.items() if tops.get(i) is top and top.f_lasti == at}
     main = [tops[rank.main_thread]] if rank.main_thread in tops else []
     if any(map(blocking.is_at_a_read, main)):

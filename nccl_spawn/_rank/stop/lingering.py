@@ -7,6 +7,7 @@ from types import FrameType
 
 from ..._protocol import frames
 from ..._system import process
+from ..._system.threads import tops_of_others
 
 _WAITS = {"wait", "wait_for", "join", "_wait_for_tstate_lock", "acquire", "__enter__", "get"}
 _WAITING_MODULES = {"threading", "queue", "multiprocessing.queues", "multiprocessing.synchronize"}
@@ -27,7 +28,7 @@ class IdleThreads:
 
 def working_thread() -> str | None:
     """A daemon thread counts too, since the others may be waiting for its result."""
-    tops = sys._current_frames()
+    tops = tops_of_others()
     # Not enumerate(), whose lock may be a library's.
     threads = list(threading._active.values())  # type: ignore[attr-defined]
     for thread in sorted(threads, key=lambda each: each.daemon):

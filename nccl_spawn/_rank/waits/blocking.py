@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..._protocol.frames import is_ours, module_of, outwards
 from ..._protocol.sightings import INIT, Entrance
+from ..._system.threads import tops_of_others
 from .. import rendezvous
 from ..current import CurrentRank
 from ..groups import communicators
@@ -132,7 +133,7 @@ def awaited_thread(rank: CurrentRank, top: FrameType | None, among: Collection[i
     """The one of these that the main thread cannot go on without."""
     if rank.awaits_saves:
         return next(iter(among), None)
-    tops = sys._current_frames()
+    tops = tops_of_others()
     for frame in takewhile(lambda each: module_of(each) in _JOINING, outwards(top)):
         name, given = frame.f_code.co_name, frame.f_locals
         if name == "_shutdown":  # at exit, for each thread that is no daemon

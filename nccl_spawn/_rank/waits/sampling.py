@@ -1,7 +1,6 @@
 """Tallies how the main thread spends its time: waiting for its peers, or at which line."""
 
 import os
-import sys
 from collections import defaultdict
 from types import FrameType
 
@@ -10,6 +9,7 @@ from ..._protocol.groups import Counts
 from ..._protocol.messages import Tally
 from ..._system import process
 from ..._system.pristine import time
+from ..._system.threads import tops_of_others
 from ..groups import communicators
 from . import blocking, calls, ledger, other_threads
 
@@ -47,8 +47,7 @@ class Sampler:
         self._phase = (self._phase + 0.618034) % 1
         self.due = now + _EVERY * (0.5 + self._phase)
         self._samples, self._seconds = self._samples + 1, self._seconds + seconds
-        tops = sys._current_frames()
-        if (top := tops.get(self._main)) is None:
+        if (top := tops_of_others().get(self._main)) is None:
             return
         if self._has_nccl and frames.module_of(top).startswith("torch.autograd"):
             top = _in_a_hook(self._main) or top

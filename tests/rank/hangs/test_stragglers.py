@@ -70,3 +70,9 @@ def test_on_nccl_a_slow_host_is_named_and_a_slow_gpu_is_not(launch, sim, how):
     env = {**sim, "JOB_BACKEND": "nccl", "JOB_HOW": how, "JOB_SECONDS": "45"}
     assert (job := launch("cli", "slow_ranks.on_a_gpu", env=env)).end() == 0, job
     assert [each["where"] for each in job.report["stragglers"]] == [at("host")] * (how == "host")
+
+
+def test_looking_at_a_step_keeps_none_of_its_tensors(launch):
+    job = launch("cli", "slow_ranks.drops_its_tensors")
+    assert job.end() == 0, job
+    assert [event["tensors"] for event in job.events("kept")] == [0, 0]

@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import time
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -96,3 +97,22 @@ def on_a_gpu(rank):
             os.environ["NCCL_SIM_COLLECTIVE_MS"] = "0"
         dist.all_reduce(tensor)
         tensor.item()
+
+
+def drops_its_tensors(rank):
+    """With no collector, only what somebody still refers to stays."""
+
+    def step():
+        dist.all_reduce(tensor := ddp.one())
+        made[id(tensor)] = tensor
+        time.sleep(STEP)
+
+    made = weakref.WeakValueDictionary()
+    gc.disable()
+    with ddp.group():
+        for _ in range(30):
+            step()
+        until = time.monotonic() + 10
+        while made and time.monotonic() < until:
+            time.sleep(0.01)
+        events.emit("kept", tensors=len(made))
