@@ -66,7 +66,7 @@ def tops_of_others() -> dict[int, FrameType]:
     """The innermost frame of each thread but this one.
 
     With this one's, a caller that holds them would be in a cycle, and keep the script's tensors
-    until a collection. On the watchdog, that can block behind a stuck CUDA allocator.
+    until the next garbage collection.
     """
     tops = sys._current_frames()
     del tops[thread.get_ident()]
