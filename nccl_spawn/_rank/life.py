@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 
 from .._protocol import frames
 from .._protocol.messages import Ended, Failure, Holding, RankFds, Ready, Spec
-from .._system import fork_mask, own_end
+from .._system import collector, fork_mask, own_end
 from .._system.pristine import thread, time
 from .._system.signals import PASSED, STOPS
 from .._system.threads import unlisted
@@ -90,6 +90,7 @@ def _after_fork() -> None:
     loop_watch.uninstall()
     communicators.forget()
     gpu_work.forget()
+    collector.delay(False)
     crash_dumps.uninstall()
     rank.connection.close()
     if rank.origin != "attached":

@@ -17,7 +17,7 @@ from .._protocol.messages import (
     Watch,
     Whole,
 )
-from .._system import dead_pipes
+from .._system import collector, dead_pipes
 from .._system.pristine import time
 from .current import TICK, CurrentRank, warn
 from .groups import communicators, gpu_work, sockets
@@ -44,7 +44,10 @@ class Watchdog:
         while not connection.orphaned:
             in_round = rank.marks.read().announced > rank.marks.carried_out or self._owes_aborted
             is_alert = rank.stopping or in_round or rank.pending.is_due or self._reporter
-            for message in connection.wait(TICK if is_alert else self._monitor.interval):
+            messages = connection.wait(TICK if is_alert else self._monitor.interval)
+            has_run = rank.answered if rank.stopping else not (messages or self._monitor.is_still)
+            collector.delay(gpu_work.has_cuda())
+            for message in messages:
                 self._obey(message)
             if connection.detached:  # no order can come any more
                 rank.released.set()
@@ -54,6 +57,9 @@ class Watchdog:
                 self._monitor.beat()
             if rank.stopping or rank.draining_since or self._reporter:
                 self._tick()
+            if has_run:
+                collector.delay(False)
+        collector.delay(gpu_work.has_cuda())
         self._orphan = Orphan(rank)
         while True:
             time.sleep(TICK)

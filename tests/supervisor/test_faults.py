@@ -169,7 +169,7 @@ def test_torchs_newer_nccl_backends_are_freed_too(launch, sim, name, workload):
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize("how", ["launch", "free"])
+@pytest.mark.parametrize("how", ["launch", "free", "free beside garbage"])
 @pytest.mark.parametrize("syncs", ["0", "1"])
 def test_a_rank_in_a_kernel_launch_or_in_the_allocator_is_freed_on_proof(launch, sim, how, syncs):
     env = {"JOB_BACKEND": "nccl", "JOB_HOW": how, **sim}
@@ -178,3 +178,10 @@ def test_a_rank_in_a_kernel_launch_or_in_the_allocator_is_freed_on_proof(launch,
     assert job.wait_for("ready", 1).end(STOPPING) == 137
     assert "since it waits for a peer that will never come" in job.err
     assert (job.ranks("finally"), job.events("went on")) == ([0], []), job
+
+
+@pytest.mark.sim
+def test_a_rank_that_goes_on_after_a_long_wait_has_its_own_threshold_for_garbage(launch, sim):
+    job = launch("cli", "ddp.stands_still_and_goes_on", env={"JOB_BACKEND": "nccl", **sim})
+    assert job.end() == 0
+    assert [each["in_time"] for each in job.events("went on")] == [True, True]

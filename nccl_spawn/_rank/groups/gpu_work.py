@@ -26,11 +26,15 @@ def forget() -> None:
     _graphs.clear()
 
 
+def has_cuda() -> bool:
+    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
+    return bool(is_initialized and is_initialized())
+
+
 def is_busy(patience: float) -> bool:
     """Whether queued work is still unfinished after `patience` seconds."""
     global _synchronizer, _synchronizing_since
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is None or not cuda.is_initialized() or is_capturing():
+    if not has_cuda() or is_capturing():
         return False
     done = _synchronizer
     if done is None or done.is_set:

@@ -37,6 +37,7 @@ class Monitor:
         self._status: object = None
         self._due = self._moved_at = self._ran_at = 0.0
         self._wait_number = 0  # counts the times that the main thread has been found blocked
+        self.is_still = False  # it has run no Python between the last two looks
         self.is_blocked = self._is_looked_at = self._polls = False
         self._pace, self._spins = Pace(), (0, False)  # the latter in that wait
         self._said, self._said_at, self._said_move = Pulse(), 0.0, 0.0
@@ -89,7 +90,7 @@ class Monitor:
         rank = self._rank
         self._probe = self._probe or blocking.Probe()
         has_run, line = self._probe.has_run(), ledger.lines[-1] if ledger.lines else None
-        has_moved = line is not self._line
+        has_moved, self.is_still = line is not self._line, not has_run
         # In a loop of ours Python runs but the script does not, once it has come there.
         polled, self._polls = self._polls, not has_moved and blocking.polls(rank)
         has_run &= not (polled and self._polls)

@@ -373,6 +373,25 @@ def saves_behind_stuck_collective(rank):
         torch.save(tensor, os.devnull)
 
 
+def stands_still_and_goes_on(rank):
+    with group():
+        gc.set_threshold(900)
+        time.sleep(3)
+        deadline = time.monotonic() + 20
+        while gc.get_threshold()[0] != 900 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        emit("went on", in_time=time.monotonic() < deadline)
+
+
+def leave_garbage():
+    """The next collection is nearly due, and will have a tensor to give to the allocator."""
+    time.sleep(2.5)  # past the watchdog's first looks, which make lasting objects
+    gc.collect()
+    cycle = [torch.empty(1, device="cuda")]
+    cycle.append(cycle)
+    gc.set_threshold(gc.get_count()[0] + 100)
+
+
 def blocks_behind_a_dead_peer(rank):
     """In a call that does not read from the GPU."""
     with group():
@@ -381,9 +400,12 @@ def blocks_behind_a_dead_peer(rank):
             events.wait_for("ready")
             time.sleep(0.5)
             os.kill(os.getpid(), signal.SIGKILL)
-        dist.all_reduce(tensor, async_op=os.environ["JOB_HOW"] == "free")
+        frees = os.environ["JOB_HOW"].startswith("free")
+        dist.all_reduce(tensor, async_op=frees)
+        if os.environ["JOB_HOW"] == "free beside garbage":
+            leave_garbage()
         emit("ready")
-        if os.environ["JOB_HOW"] == "free":
+        if frees:
             kept.append(torch.empty(2**26, dtype=torch.uint8, device="cuda"))
             kept.clear()
             torch._C._cuda_emptyCache()
