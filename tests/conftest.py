@@ -97,7 +97,7 @@ def launch(spawn):
 def write(tmp_path):
     def write_script(text, name="script.py"):
         path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists() or path.read_text() != textwrap.dedent(text):  # a job may read it
             path.write_text(textwrap.dedent(text))
         return path

@@ -9,7 +9,7 @@ from .._policy.events import Joining, Placed
 from .._policy.state import Rules
 from .._policy.stop.stops import is_interrupted
 from .._protocol.messages import Spec
-from .._report import json_file, last_screen, wording
+from .._report import json_file, last_screen, notices, wording
 from .._report.answers import Facts
 from .._report.console import Console, Writer
 from .._supervisor import variables
@@ -77,6 +77,8 @@ class Launcher:
                 if finish.again == "restart":
                     with console.muted(finish.is_spoken_for):
                         console.say(f"restart {job.state.restarts} of {self._plan.max_restarts}")
+                        if finish.imports:
+                            console.say(notices.preload_advice(self._plan.preload, finish.imports))
         if isinstance(job.error, UsageError) and not earlier:
             raise job.error
         outcome, paths = finish.outcome, [self._plan.settings.report]

@@ -35,6 +35,8 @@ class Starter(NamedTuple):
         if not plan.wraps:
             spec = variables.place(spec, self.world)
             spec.environment["TORCHELASTIC_ERROR_FILE"] = self._error_file(spec)
+        if spec.local_rank == self.world.restarts == 0 and plan.max_restarts:
+            spec = spec._replace(times_imports=True)
         if plan.own_devices:
             spec.environment.update(plan.own_devices[spec.local_rank])
         with ExitStack() as opened:

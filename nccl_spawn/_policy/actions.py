@@ -150,6 +150,7 @@ class Finish(NamedTuple):
     again: Literal["restart", "resize"] | None
     is_spoken_for: bool = False  # another node tells the cause, in the same log
     requeues: bool = False
+    imports: Mapping[str, float] = {}  # the seconds of the slow ones
 
 
 @record

@@ -41,7 +41,7 @@ def finish_if_due(state: State, now: float) -> Result:
         state.restarts + (again == "restart"),
         joining_since=state.joining_since,
     )
-    return fresh, (finish,)
+    return fresh, (finish._replace(imports=state.imports),)
 
 
 def _waits_for_others(state: State, now: float) -> bool:

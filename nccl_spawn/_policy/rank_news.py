@@ -79,6 +79,8 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
             rank = before._replace(tallies=(*before.tallies, message)[-stragglers.KEPT :])
             state = state._replace(pacing=state.pacing._replace(has_news=True))
             return state.with_rank(index, rank), ()
+        case m.Importing(module, seconds):
+            return state._replace(imports={**state.imports, module: seconds}), ()
         case m.Debugging():
             return state, (Tell(index, message),)
         case m.Stack():

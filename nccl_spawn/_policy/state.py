@@ -363,6 +363,7 @@ class State(NamedTuple):
     speaker: int | None = None  # an earlier node that writes to the same log
     children: tuple[Child, ...] = ()  # those launched so far
     ranks: tuple[RankState, ...] = ()  # by local rank
+    imports: Mapping[str, float] = {}  # the seconds of the script's slow ones
 
     joining_since: float | None = None  # a failure stops the peers only while the caller joins
     grace_period: float | None = None

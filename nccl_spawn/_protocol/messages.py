@@ -54,6 +54,7 @@ class Spec(NamedTuple):
     scratch_folder: str = ""
     is_whole: bool = True  # as in Whole
     host: str = ""  # if there are several
+    times_imports: bool = False
 
 
 class RankFds(NamedTuple):
@@ -221,6 +222,14 @@ class Position(NamedTuple):
     updates: frozenset[Updates]
     counts: Counts  # of collectives
     is_final: bool = True  # else it is blocked, and has yet to be interrupted
+
+
+@record
+class Importing(NamedTuple):
+    """A library's import has taken at least so long."""
+
+    module: str
+    seconds: float
 
 
 @record

@@ -12,8 +12,8 @@ from .._system import collector
 with collector.paused():
     from .._protocol.channel import Channel
     from .._protocol.messages import RankFds, Script, Spec
-    from . import life
-    from .patches import excepthook
+    from . import current, life
+    from .patches import excepthook, import_times
 
 
 def main() -> NoReturn:
@@ -28,6 +28,8 @@ def main() -> NoReturn:
 def run(spec: Spec, script: Script, fds: RankFds, add_path: bool) -> NoReturn:
     rank = life.begin(spec, fds, "script")
     excepthook.install(rank)
+    if spec.times_imports:
+        import_times.install(lambda news: current.rank and rank.send(news, wait=False))
     if add_path:
         prepare_path(script)
     life.run_users_code(rank, lambda: _execute(script))

@@ -1,6 +1,7 @@
 """What is said while a job runs or stops."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from .._policy import other_nodes
 from .._policy.actions import Action, Notice, SayStraggler, SayUnwatched, Show
@@ -79,6 +80,12 @@ def _standstill(show: Show) -> str:
         f"{picture.draw(views, show.hang, in_depth=True)}\n"
         f"This is no proof of a deadlock: {causes.doubts(show.views)}. The job is left as it is."
     )
+
+
+def preload_advice(preloaded: Sequence[str], imports: Mapping[str, float]) -> str:
+    names = wording.printable(",".join([*preloaded, *imports]), 1000)
+    seconds = sum(imports.values())
+    return f"each restart spends {seconds:.1f} s on imports that --preload {names} would make once"
 
 
 def _unwatched(processes: tuple[Leftover, ...]) -> str:

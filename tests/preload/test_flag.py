@@ -103,3 +103,44 @@ def test_ranks_are_the_supervisors_children_and_a_restart_replaces_a_dead_server
     job.release()
     assert job.end() == 0, job
     assert [each["parent"] for each in job.events("ready")] == [job.pid] * 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [([], "slow,slow.lazy"), (["--preload=slow,json"], "slow,json,slow.lazy")],
+)
+def test_the_first_restart_names_the_libraries_that_are_worth_preloading(cli, write, flags, advice):
+    slowly = "import time; time.sleep(0.4); from {} import {}"
+    write(slowly.format(".", "part"), "site-packages/slow/__init__.py")
+    write(slowly.format(".", "other"), "site-packages/slow/lazy.py")
+    write("", "site-packages/slow/part.py")
+    write("", "site-packages/slow/other.py")
+    own = write(slowly.format("slow", "part"), "model.py")
+    script = "import model, decimal, slow.lazy; raise ValueError"
+    env = {"PYTHONPATH": str(own.parent / "site-packages")}
+    job = cli(script, "--max-restarts=2", "--nproc-per-node=1", *flags, env=env)
+    assert (job.end(), job.err.count("--preload")) == (1, 1), job
+    assert f" --preload {advice} would" in job.err
+
+
+def test_a_restart_with_no_slow_import_gives_no_advice(cli):
+    job = cli("import errno; raise ValueError", "--max-restarts=1")
+    assert (job.end(), "restart 1" in job.err, "--preload" in job.err) == (1, True, False), job
+
+
+@pytest.mark.cold
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_rank_runs_the_native_exit_handlers_of_what_was_loaded_after_torch(cli, write, status):
+    leaves = """
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        def at_exit(text):
+            libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(text)), None)
+    """
+    write(leaves, "native.py")
+    write("import native; native.at_exit(b'early')", "early.py")
+    write("import native; native.at_exit(b'late')", "late.py")
+    script = f"import native; native.at_exit(b'own'); raise SystemExit({status})"
+    job = cli(script, "--preload=early,torch,late", "--nproc-per-node=1")
+    assert (job.end(), job.out.split()) == (status, ["own", "late"]), job
