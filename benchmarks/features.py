@@ -1,6 +1,10 @@
-"""Restarts, --tee, a stop on several nodes and wrapped launches: small, and ten times larger."""
+"""Restarts, --tee, a stop on several nodes and indirect launches: small, and ten times larger."""
 
+import os
+import shutil
+import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -56,6 +60,28 @@ def wrapped(launcher, nprocs):
     return seconds_to_finish(command(entry, "ddp.reduces_once", nprocs))
 
 
+def under_slurm(launcher, nprocs):
+    """One step on two nodes, until srun returns. torchrun has to be told what we find out."""
+    flags = [f"--nproc-per-node={nprocs // 2}"]
+    flags += ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=n1"] * (launcher == "torchrun")
+    step = ["srun", "--nodes=2", "--nodelist=n1,n2", *LAUNCHERS[launcher], *flags]
+    with tempfile.TemporaryDirectory() as folder:
+        env = {**os.environ, "DIR": folder, "LIFE": "600", "GLOO_SOCKET_IFNAME": "lo"}
+        env["RES_OPTIONS"] = "attempts:0"
+
+        def cluster(*argv):
+            script = ROOT / "tests/clusters/slurm.sh"
+            subprocess.run([script, *argv], env=env, check=True, capture_output=True)
+
+        try:
+            cluster("up")
+            began = time.monotonic()
+            cluster("run", *step, ROOT / "benchmarks/reduces.py")
+            return time.monotonic() - began
+        finally:
+            cluster("down")
+
+
 def measure(name, function, *arguments, ours=(), goal=None):
     own, peer = (
         partial(function, "cli", *arguments, *ours),
@@ -81,3 +107,5 @@ MEASURES = [
         measure(f"Launch under --wrap torchrun, {n} ranks", wrapped, n),
     )
 ]
+if os.geteuid() == 0 and shutil.which("srun"):
+    MEASURES += [measure(f"Launch under SLURM, {n} ranks", under_slurm, n) for n in (2, 20)]

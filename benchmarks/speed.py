@@ -23,6 +23,14 @@ def spawns(launcher, nprocs, size=0):
     )
 
 
+def to_first_line(launcher):
+    """From the call until both ranks have begun to import the script."""
+    with job([sys.executable, HERE / "first_line.py", launcher]) as started:
+        assert started.end() == 0, started
+        called, *begun = map(float, started.out.split())
+        return max(begun) - called
+
+
 def empty(launcher):
     return seconds_to_finish([*launcher, "--nproc-per-node=2", HERE / "empty.py"])
 
@@ -89,6 +97,13 @@ MEASURES = [
         "start_processes",
         P(spawns, "torch", 8, 2**20),
         0.7,
+    ),
+    (
+        "start, until the script's first line (s)",
+        P(to_first_line, "ours"),
+        "start_processes",
+        P(to_first_line, "torch"),
+        1.33,
     ),
     ("Command line, no imports (s)", P(empty, CLI), "torchrun", P(empty, TORCHRUN), 0.1),
     (

@@ -174,12 +174,13 @@ def _visible() -> list[str]:
 
 def _may_use(number: int, reading: _Reading | None) -> bool:
     """CUDA numbers GPUs of one kind as NVML does. A MIG instance's id does not tell its GPU."""
-    names = _visible()
-    by_id = (not reading or name[:4] != "GPU-" or reading.uuid.startswith(name) for name in names)
-    return not names or any(
-        int(name) == number if name.isdecimal() else is_it
-        for name, is_it in zip(names, by_id, strict=True)
-    )
+
+    def may_mean_it(name: str) -> bool:
+        if name.isdecimal():
+            return int(name) == number
+        return not reading or not name.startswith("GPU-") or reading.uuid.startswith(name)
+
+    return not _visible() or any(map(may_mean_it, _visible()))
 
 
 def _held(number: int, uuid: str | None, pids: Iterable[int]) -> Gpu:

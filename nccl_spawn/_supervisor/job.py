@@ -15,7 +15,7 @@ from .._policy import events as e
 from .._policy.outcome import Cause, Outcome
 from .._policy.state import Rules, State
 from .._policy.step import TICK, patience, step
-from .._policy.stop.deadlines import is_out_of_time
+from .._policy.stop.deadlines import must_hurry
 from .._protocol import messages as m
 from .._protocol.paces import Pace
 from .._report import faults, notices
@@ -211,8 +211,7 @@ class Job:
     def _clear(self) -> e.Cleared:
         def hurry() -> bool:
             self.turn(0)
-            now = time.monotonic() - self.state.frozen
-            return self.state.impatient or is_out_of_time(self.state, now)
+            return must_hurry(self.state, time.monotonic())
 
         cleared = e.Cleared(time.time() - time.monotonic())
 

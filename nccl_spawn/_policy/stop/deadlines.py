@@ -26,10 +26,11 @@ def grace(state: State) -> float:
     return state.stop.grace if state.stop else state.rules.settings.shutdown_timeout
 
 
-def is_out_of_time(state: State, now: float) -> bool:
-    """A scheduler's SIGKILL may be near, so the sweep must not wait."""
-    is_over = state.stop is not None and now >= state.stop.at + state.stop.grace
-    return is_over and state.is_cancelled and state.rules.limits.kill_wait is not None
+def must_hurry(state: State, monotonic: float) -> bool:
+    """Whether the sweep must not wait: for the user's sake, or as a scheduler's SIGKILL is near."""
+    stop, has_limit = state.stop, state.is_cancelled and state.rules.limits.kill_wait is not None
+    is_over = stop is not None and monotonic >= state.monotonic(stop.at + stop.grace)
+    return state.impatient or (is_over and has_limit)
 
 
 def late_point(state: State, otherwise: float = float("inf")) -> float:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ..._protocol.frames import outwards
 from ..._protocol.groups import UNCOUNTED, Counts, GroupKey
 from ..._system.pristine import thread, time
-from ..._system.threads import Flag, unlisted
+from ..._system.threads import Flag, tops_of_others, unlisted
 
 C10D = "torch.distributed.distributed_c10d"
 ABORT_HOOK = 0x6E63636C  # the number under which torch keeps ours
@@ -73,7 +73,7 @@ def forgotten_groups() -> list[Any]:
         return []
     # The collector does not track them, so look at what the tracked objects refer to.
     held = gc.get_referents(*gc.get_objects())
-    for top in sys._current_frames().values():
+    for top in [sys._getframe(1), *tops_of_others().values()]:
         held += (value for frame in outwards(top) for value in frame.f_locals.values())
     base = sys.modules[C10D].ProcessGroup
     return list({id(each): each for each in held if issubclass(type(each), base)}.values())

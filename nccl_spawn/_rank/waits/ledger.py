@@ -117,6 +117,12 @@ def collectives(book: Book) -> int:
     return book.count() - book.surplus if is_known else UNCOUNTED
 
 
+def position() -> object:
+    """It changes with each operation, also one of native code's."""
+    counts = [book.count() for each in list(_books.values()) for book in each[:2]]
+    return lines[-1] if lines else None, counts
+
+
 def uncounted() -> int:
     """The operations that are in no group's count."""
     return replays + sum(book.transfers for _, book, _ in list(_books.values()) if book.is_nccl)

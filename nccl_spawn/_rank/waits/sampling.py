@@ -10,11 +10,10 @@ from ..._protocol.messages import Tally
 from ..._system import process
 from ..._system.pristine import time
 from ..._system.threads import tops_of_others
-from ..groups import communicators
 from . import blocking, calls, ledger, other_threads
 
 WINDOW = 10.0  # seconds, on the clock that nodes share
-_EVERY = 0.1
+_EVERY = 0.2  # waking up is most of the cost
 _PLACES = 5
 _LONG = 1.0
 _LONGEST_GAP = 2.0  # after that the job has most likely been paused
@@ -54,7 +53,7 @@ class Sampler:
         if not self._is_waiting(top):
             self._places[_place(top)] += seconds
             return
-        operation = ledger.lines[-1] if ledger.lines else None, communicators.all_counts()
+        operation = ledger.position()
         if operation != self._operation or not self._waits:
             self._waits.append(0.0)
         self._operation = operation
