@@ -1,4 +1,8 @@
-"""The faults of harness/faults.py under each launcher: seconds until the last process is gone."""
+"""The faults of harness/faults.py under each launcher: seconds until the last process is gone.
+
+`*`: a `finally` or a save did not complete. `hangs`: the launcher was still there after 35 s.
+`leaks`: it was gone, but other processes stayed. Each cell is one run.
+"""
 
 import re
 import sys

@@ -1,4 +1,8 @@
-"""Where the ranks' output goes: --redirects, --tee and --local-ranks-filter."""
+"""Where the ranks' output goes: --redirects, --tee and --local-ranks-filter.
+
+A slow reader holds the ranks back, except in a stop, where what --tee cannot show is only logged. A
+full disk ends a --tee log with a warning, while under --redirects the rank's own write fails.
+"""
 
 import os
 import re

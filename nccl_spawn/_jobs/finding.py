@@ -1,6 +1,8 @@
 """Finds the jobs that this user may see: by their sockets, and by their guardians.
 
 Nothing is kept on disk. The guardians stand for a job whose launcher is dead or has no socket.
+
+A job in another PID namespace is not seen. One in another network namespace does not answer.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""Has a job stop itself. If its launcher cannot, this ends the job's processes in its place."""
+"""Has a job stop itself. If its launcher cannot, this ends the job's processes in its place.
+
+Then no GPU is checked, no stuck rank is freed, and other nodes only see this one fail.
+"""
 
 import os
 import signal

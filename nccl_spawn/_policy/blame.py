@@ -1,4 +1,8 @@
-"""How each rank ended, and whether that is its own fault."""
+"""How each rank ended, and whether that is its own fault.
+
+A failing rank's peers often fail, and exit, before it does. So a rank's own error comes before a
+communication error, and that before a failure after the stop had reached the rank.
+"""
 
 from signal import SIGABRT, SIGKILL
 

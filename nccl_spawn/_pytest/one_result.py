@@ -1,4 +1,8 @@
-"""Makes one result of what the ranks of a test have reported, and of how their job has ended."""
+"""Makes one result of what the ranks of a test have reported, and of how their job has ended.
+
+Warnings and record_property carry over; record_testsuite_property and --setup-show do not. Skipped
+subtests are left out, and unittest.expectedFailure wants every rank to fail.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,6 +1,9 @@
 """The processes that tests have started, and when each becomes a leak.
 
 Its owner cannot be found, so a process is given all the time in which an owner could still act.
+
+One that ends by itself before then is missed. One whose handle was dropped must be exempted, if an
+exit handler or a session's fixture with no value ends it by its pid.
 """
 
 import gc

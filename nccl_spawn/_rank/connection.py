@@ -1,4 +1,8 @@
-"""A rank's descriptors, and whether they and its supervisor are still there."""
+"""A rank's descriptors, and whether they and its supervisor are still there.
+
+If the script closes them, the rank can still be signalled and killed, but not freed from NCCL, and
+its result under run() is lost, which is an error.
+"""
 
 import os
 import posix

@@ -2,6 +2,8 @@
 
 It uses NVML, which makes no CUDA context, and open device files. In a container NVML may hide
 pids or give the host's, so a missing pid proves nothing, and none of its pids is ever signalled.
+
+Use is found by sampling, so a GPU that a killed rank used only between two samples is missed.
 """
 
 import os

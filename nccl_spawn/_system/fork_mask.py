@@ -2,6 +2,9 @@
 
 A child that took one earlier would live on, since Python forgets what is pending after a fork. And
 a rank's child would write it to the wake-up descriptor, which passes it off as the rank's own.
+
+A process that is started from within a fork's hooks can inherit the mask. A child that native code
+forks, without those hooks, keeps our handlers, and its signal is taken for the rank's.
 """
 
 import ctypes

@@ -1,4 +1,7 @@
-"""Starts, replaces and dismisses the process in guardian_main.py."""
+"""Starts, replaces and dismisses the process in guardian_main.py.
+
+If its shell is killed together with the supervisor, the ranks stop, but their children may stay.
+"""
 
 import errno
 import os

@@ -1,4 +1,8 @@
-"""Ends whatever is left of a job."""
+"""Ends whatever is left of a job.
+
+So that no parent takes a child's end for a finished task, as in `cp new tmp; mv tmp last`, all are
+frozen before each signal, and one whose ancestor would survive SIGTERM gets none.
+"""
 
 import os
 import signal

@@ -3,6 +3,13 @@
 A job's processes carry a random number as the soft value of a resource limit that Linux does not
 enforce. Unlike an environment variable, it survives `env -i` and setproctitle. Unlike ancestry
 or a process group, it survives a double fork and setsid. Those two only back it up.
+
+A job inside a job has its own number, which the outer sweep learns from the inner guardian. PAM's
+limits, as under `su`, reset it.
+
+gVisor (runsc 20221219) refuses RLIMIT_LOCKS, so there it is in RLIMIT_RSS. It also shows no limits
+of another user's process, no start times and no handlers, and has no subreapers, which --preload
+needs.
 """
 
 import os

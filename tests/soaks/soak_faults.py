@@ -6,6 +6,10 @@
 Of every 50 seeds, five run on Gloo and one on simulated NCCL, which needs a CUDA build of torch.
 Of every 100, six more have their ranks below a shell or under `--wrap torchrun`, one on NCCL.
 A seed fixes what is done and when, but not how the kernel schedules it.
+
+A job fails on a survivor, a hang, a false success or failure, a traceback of ours, or harm to a
+bystander. Where its faults leave one right answer, it also fails on a wrong cause, a `finally` that
+did not run, or an "Exception ignored".
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """Frees a blocked rank: on proof that its wait can never end, or else late in the grace.
 
 Gloo is cut one group at a time. NCCL can only be aborted in the whole job, by abort_round.py.
+
+An abort can corrupt tensors, so it takes proof. Waits for a rank that is gone are ended first,
+since a freed rank may yet come to a peer that waits for it. There is no proof for a wait in the
+store, for another thread's read of the GPU, or in a group whose count we cannot trust.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,10 @@
-"""Which waits can never end. A verdict on a running job rests on this, and so does a stop."""
+"""Which waits can never end. A verdict on a running job rests on this, and so does a stop.
+
+Whatever is unknown is taken to end. The ranks' lists need not be of one moment, since the first
+rank to move would have needed another to move before it. A false verdict needs a thread of native
+code that later calls the script back, or ranks that cross their functional collectives on DDP's own
+group while all are in GPU work of over 2 s.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple

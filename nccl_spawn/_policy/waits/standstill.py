@@ -1,6 +1,8 @@
 """Watches for a job in which no operation begins or ends, and no process works.
 
 That proves nothing, so it leads to words alone.
+
+Spinning in a wait for the GPU is no work, nor is a loop that only polls.
 """
 
 from ..._protocol.paces import Pace

@@ -1,4 +1,7 @@
-"""Tells a job's end by the ranks of its last world, and not by the wrappers above them."""
+"""Tells a job's end by the ranks of its last world, and not by the wrappers above them.
+
+Before Linux 6.15 we may not learn the exit status of such a rank. Its wrapper's then counts.
+"""
 
 from .. import blame
 from ..outcome import Blame, Cause, Outcome, RankEnd

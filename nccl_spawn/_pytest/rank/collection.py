@@ -2,6 +2,9 @@
 
 So it writes no cache and no report. It lives in the fork server, or, if the collection has made a
 fork unsafe, in each rank.
+
+pytest_configure and pytest_sessionstart run here too, but not pytest_sessionfinish. A plugin can
+tell by `config.pluginmanager.has_plugin("nccl_spawn-rank")`.
 """
 
 import multiprocessing

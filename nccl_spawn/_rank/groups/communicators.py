@@ -1,6 +1,9 @@
 """Lists, counts and aborts torch's communicators. Every use of a private name for that is here.
 
 Nothing in this file imports torch: the user's script decides when that happens.
+
+A communicator that torch is still creating, or that was made outside c10d, cannot be aborted. Up to
+NCCL 2.25 an abort takes 0.2 s for each queued collective, and its progress cannot be seen.
 """
 
 import gc

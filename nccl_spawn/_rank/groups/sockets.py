@@ -1,4 +1,7 @@
-"""Frees a thread that is blocked in Gloo or in a store, by shutting down the sockets under it."""
+"""Frees a thread that is blocked in Gloo or in a store, by shutting down the sockets under it.
+
+Gloo has no abort. With TORCH_GLOO_LAZY_INIT a group's sockets are not known.
+"""
 
 import os
 import posix  # `os` may be a fake file system's

@@ -1,4 +1,7 @@
-"""Has faulthandler write the stacks to the supervisor's file: at a crash, or when asked."""
+"""Has faulthandler write the stacks to the supervisor's file: at a crash, or when asked.
+
+A script that enables faulthandler itself has the stack of a crash in its own output instead.
+"""
 
 import faulthandler
 import signal

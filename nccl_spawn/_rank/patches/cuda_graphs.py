@@ -1,4 +1,7 @@
-"""Notes when a CUDA graph is captured or replayed, and which collectives and updates it holds."""
+"""Notes when a CUDA graph is captured or replayed, and which collectives and updates it holds.
+
+A probe of the GPU would break a capture, and NCCL's destroy waits for a graph with a collective.
+"""
 
 from functools import wraps
 from typing import Any

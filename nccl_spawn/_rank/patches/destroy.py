@@ -1,4 +1,8 @@
-"""Routes destroy_process_group through teardown.py."""
+"""Routes destroy_process_group through teardown.py.
+
+torch's own would wait for the GPU where no abort can free it, and after an abort block for a
+minute.
+"""
 
 import sys
 from collections.abc import Callable

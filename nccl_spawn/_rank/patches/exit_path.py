@@ -1,4 +1,7 @@
-"""Runs the first steps of the interpreter's exit early, and gives the process its exit status."""
+"""Runs the first steps of the interpreter's exit early, and gives the process its exit status.
+
+So threads and exit handlers finish before the groups are destroyed.
+"""
 
 import atexit
 import os

@@ -1,4 +1,7 @@
-"""Lets a rank of run() pickle the script's functions and classes, which it has only by value."""
+"""Lets a rank of run() pickle the script's functions and classes, which it has only by value.
+
+A loader's workers need them, and have no script to import.
+"""
 
 import io
 import pickle

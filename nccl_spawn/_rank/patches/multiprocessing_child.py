@@ -1,4 +1,7 @@
-"""Adjusts what multiprocessing sets up in a rank of start() or run()."""
+"""Adjusts what multiprocessing sets up in a rank of start() or run().
+
+So a killed rank's semaphores can be removed, input() works, and no exit handler runs twice.
+"""
 
 import atexit
 import multiprocessing

@@ -1,4 +1,7 @@
-"""Shows in `ps` which rank a process is, or which rank forked it."""
+"""Shows in `ps` which rank a process is, or which rank forked it.
+
+A title, also one that the script sets, is cut to the room of the command line.
+"""
 
 from ..._protocol.messages import Spec
 from ..._system.titles import set_title

@@ -1,4 +1,7 @@
-"""Has each optimizer's updates counted, by one of torch's global hooks."""
+"""Has each optimizer's updates counted, by one of torch's global hooks.
+
+By that, ranks that are one update apart save no mix of the two.
+"""
 
 from contextlib import suppress
 from functools import wraps

@@ -1,4 +1,7 @@
-"""Guards the functions that write one file: no wrong values, and in a stop no torn file."""
+"""Guards the functions that write one file: no wrong values, and in a stop no torn file.
+
+They wait for the GPU before they open a file, since torch.save would do so holding the GIL.
+"""
 
 import os
 import sys

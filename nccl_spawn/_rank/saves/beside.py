@@ -1,4 +1,8 @@
-"""Has a file written beside its place and then renamed, so that a kill leaves the old one."""
+"""Has a file written beside its place and then renamed, so that a kill leaves the old one.
+
+It lies in a hidden folder, since NFS has no O_TMPFILE. A device, a pipe, a file that is empty or
+open for writing, and one with no room or right for a copy are written in place.
+"""
 
 import fcntl
 import os

@@ -1,4 +1,8 @@
-"""Knows which tensors may hold wrong values, and refuses to save those."""
+"""Knows which tensors may hold wrong values, and refuses to save those.
+
+CPU tensors that a waiting copy may fill are found afterwards: by their version, or if they are
+pinned by a checksum.
+"""
 
 import sys
 from collections import Counter

@@ -1,4 +1,8 @@
-"""The exception that is due on a rank's main thread: whether, which and when."""
+"""The exception that is due on a rank's main thread: whether, which and when.
+
+It is raised once. Until the last tenth of the grace it waits for a save or an update, for the
+handling of a communication error, and for a guard of Dynamo's, which would drop it.
+"""
 
 import signal
 import sys

@@ -1,4 +1,9 @@
-"""Puts off what would tear the save or the update that the main thread is in."""
+"""Puts off what would tear the save or the update that the main thread is in.
+
+A closure, which under Lightning is the whole training step, is interrupted at once under torch's
+own optimizers, since no weight has changed yet. Under LBFGS or another library's the step ends
+first, unless it is stuck in a collective.
+"""
 
 import sys
 from collections.abc import Callable
