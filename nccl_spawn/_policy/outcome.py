@@ -88,6 +88,7 @@ class Straggler(NamedTuple):
     host: str
     share: float  # of the others' time
     where: str
+    awaits_loader: bool = False  # there it waits for a data loader's workers
 
 
 class Outcome(NamedTuple):

@@ -9,6 +9,7 @@ from .records import record
 from .sightings import Handled, Sighting
 
 CURRENT_TEST = "PYTEST_CURRENT_TEST"
+IN_LOADER = " (loader)"  # ends a place in a Tally
 PULSE_EVERY = 5.0  # seconds, while a rank's operations go on
 
 

@@ -39,7 +39,7 @@ def should_stop() -> bool:
 
 
 def aborted() -> bool:
-    """Whether this rank's work was aborted or cut. If so, do not trust or save its tensors."""
+    """Whether this rank's work was aborted or cut, so that its last step is incomplete."""
     if rank := current.rank:
         rank.marks.catch_up()
     return sys.platform == "linux" and communicators.aborted

@@ -67,6 +67,7 @@ def stall(wait: Wait, views: Sequence[RankView]) -> str:
 def straggler(slow: Straggler, with_host: bool) -> str:
     who = f"rank {slow.rank}" + f" on {slow.host}" * with_host
     place = f", which spends it at {slow.where}" * bool(slow.where)
+    place += ", waiting for its data loader's workers" if slow.awaits_loader else ""
     return wording.printable(f"the other ranks wait {slow.share:.0%} of the time for {who}{place}")
 
 

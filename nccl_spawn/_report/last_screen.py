@@ -44,14 +44,21 @@ def show_echoes(outcome: Outcome, console: Console) -> None:
         error = wording.clipped(wrapper.traceback).rstrip("\n")
         console.say(f"the script that started the ranks (pid {wrapper.pid}) then raised\n{error}")
     groups = _alike(outcome)[outcome.cause.kind == "failure" and not outcome.early_exit :]
-    echoes = [rank for group in groups for rank in group if rank.blame == Blame.COMMUNICATION]
+    echoes = [rank for group in groups for rank in group if _is_echo(rank, outcome)]
     for group in reversed(groups):
-        if group[0].blame != Blame.COMMUNICATION:
+        if not _is_echo(group[0], outcome):
             console.say(_failure(group, outcome, "also "))
     if echoes:
         who = wording.ranks(rank.rank for rank in echoes)
         error = re.sub(r"\[\S+:\d+\] ", "", echoes[0].summary)  # a line of Gloo's own source
         console.say(f"{who} lost contact with a peer: {wording.printable(error, 100)}")
+
+
+def _is_echo(rank: RankEnd, outcome: Outcome) -> bool:
+    """Also if it was a signal's handler that needed the failed rank, as Lightning's does."""
+    is_later = rank.blame == Blame.AFTER_STOP and outcome.cause.kind == "failure"
+    is_backends = re.search(r"gloo/transport|Dist(Backend|Network)Error", rank.summary)
+    return rank.blame == Blame.COMMUNICATION or bool(is_later and is_backends)
 
 
 def stuck_errors(outcome: Outcome) -> list[str]:

@@ -22,7 +22,7 @@ PROBE = """
     with open(f"rank{os.environ['RANK']}.json", "w") as file:
         json.dump(facts, file)
 """
-# docs/command-line.md gives the reason for each.
+# Rank 0 hosts the store, there is no agent to configure, and wrapped ranks must find us.
 DIFFERENT = {
     *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE", "NCCL_SPAWN_JOB"),
     *("JOB_EVENTS", "JOB_PORT", "NCCL_SIM_DIR"),  # the harness's own

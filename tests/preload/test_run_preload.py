@@ -189,3 +189,20 @@ def test_a_signal_to_every_pid_does_not_lose_the_ranks_statuses(python):
     job.send(SIGTERM, job.matching("nccl_spawn preload") + job.matching("nccl_spawn rank"))
     job.wait_for("signal", 1).release()
     assert (job.end(), told(job)) == (0, ["process 0 terminated with exit code 7"]), job
+
+
+@pytest.mark.cold
+@pytest.mark.parametrize("holder", ["global LOG; LOG = file", "json.JSONEncoder.log = file"])
+def test_a_file_that_is_left_open_is_closed_as_without_a_preload(python, holder):
+    job = python(f"""
+        import gzip, json, nccl_spawn
+
+        def work(rank):
+            file = gzip.open("log.gz", "wb")
+            file.write(b"kept")
+            {holder}
+
+        nccl_spawn.run(work, preload=["json"])
+        print(gzip.open("log.gz").read())
+    """)
+    assert (job.end(), job.out) == (0, "b'kept'\n"), job

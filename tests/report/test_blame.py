@@ -47,6 +47,21 @@ def test_echoes_fold_into_one_line_above_the_cause(launch, linger):
     assert re.search(r"rank 2 \(pid \d+\) raised ValueError\nTraceback.*boom\n$", job.err, re.S)
 
 
+@pytest.mark.parametrize(("then", "tracebacks"), [("ddp.total()", 1), ("1 / 0", 2)])
+def test_a_handler_that_only_loses_contact_takes_one_line_too(cli, then, tracebacks):
+    job = cli(f"""
+        import ddp, events, signal
+        ddp.init()
+        signal.signal(signal.SIGTERM, lambda *_: {then})
+        events.emit("ready")
+        events.wait_for("ready", 2)
+        assert events.rank == 0
+        events.idle()
+    """)
+    assert (job.end(), job.err.count("Traceback")) == (1, tracebacks), job
+    assert job.err.count("rank 0 lost contact with a peer") == (tracebacks == 1), job
+
+
 def test_equal_tracebacks_fold_into_one(cli):
     job = cli("""
         import events, signal

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from ..._protocol.groups import GroupKey
-from ..._protocol.messages import Tally
+from ..._protocol.messages import IN_LOADER, Tally
 from ..actions import Result, SayStraggler
 from ..outcome import Straggler
 from ..state import Load, RankState, State
@@ -106,6 +106,5 @@ def _described(slow: Load, others: Sequence[Load]) -> Straggler:
         return slow.places[place] - sum(each.places.get(place, 0) for each in others) / len(others)
 
     share = sum(each.share for each in others) / len(others) - slow.share
-    return Straggler(
-        slow.rank, slow.host, round(share, 2), max(slow.places, key=excess, default="")
-    )
+    where, in_loader, _ = max(slow.places, key=excess, default="").partition(IN_LOADER)
+    return Straggler(slow.rank, slow.host, round(share, 2), where, bool(in_loader))

@@ -18,7 +18,7 @@ from ..._system.signals import PASSED, STOPS
 from ..._system.titles import set_title
 from ..orders import Answer, Begin, ForkRank, Load, Reap
 from . import imports
-from .patches import quick_exit, random_seeds, read_files
+from .patches import quick_exit, random_seeds, read_files, written_files
 
 Orders = Iterator[tuple[object, Channel]]
 
@@ -33,6 +33,7 @@ def main() -> NoReturn:
     set_title("preload", begin.command)
     lifeline = Lifeline(begin.owner, channel.fd)
     orders = _orders(channel, lifeline)
+    written_files.install()
     quick_exit.install()
     in_each_rank = _load(orders)
     quick_exit.uninstall()

@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import Any, NamedTuple
 
 from ..._protocol.frames import module_of
@@ -74,16 +75,27 @@ def before_abort(is_copying_in_place: bool) -> None:
             _suspect(each, _changes(tensors.checksum, each), _COPIED)
 
 
-def watch_update(update: InProgress) -> None:
+class WatchedUpdate:
     """Unless it returns, its tensors are wrong once one has changed. It may not have begun."""
-    held = _tensors_of(update.optimizer)
-    has_changed = [_changes(tensors.version, each) for each in held]
 
-    def is_half_done() -> bool:
-        return not has_returned(update.frame) and any(changed() for changed in has_changed)
+    def __init__(self, update: InProgress) -> None:
+        self.frame: FrameType | None = update.frame
+        held = _tensors_of(update.optimizer)
+        self._changes = [_changes(tensors.version, each) for each in held]
+        for each in held:
+            _suspect(each, self._is_half_done, _HALF_UPDATED)
 
-    for each in held:
-        _suspect(each, is_half_done, _HALF_UPDATED)
+    def on_left(self) -> None:
+        """The frame would keep all its callers' objects alive, and their files open."""
+        if self._has_returned():
+            self._changes = []
+        self.frame = None
+
+    def _has_returned(self) -> bool:
+        return (frame := self.frame) is not None and has_returned(frame)
+
+    def _is_half_done(self) -> bool:
+        return not self._has_returned() and any(changed() for changed in self._changes)
 
 
 def _tensors_of(optimizer: Any) -> list[Any]:

@@ -19,14 +19,14 @@ WatchReturn = Callable[[FrameType, Callable[[FrameType], None]], None]
 class Postponed:
     def __init__(self, watch_return: WatchReturn, on_return: Callable[[FrameType], None]) -> None:
         self._watch_return, self._on_return = watch_return, on_return
-        self._update: FrameType | None = None
+        self._update: wrong_values.WatchedUpdate | None = None
         self.steps: list[Callable[[], object]] = []  # of the user's handlers
 
     def until_end_of(self, call: InProgress) -> None:
         # With a closure it is cut short between two updates, as in a long LBFGS.
-        if call.optimizer is not None and not call.has_closure and call.frame is not self._update:
-            self._update = call.frame
-            wrong_values.watch_update(call)
+        is_new = self._update is None or call.frame is not self._update.frame
+        if call.optimizer is not None and not call.has_closure and is_new:
+            self._update = wrong_values.WatchedUpdate(call)
         self._watch_return(call.frame, self._on_leaving)
 
     def run_steps(self) -> None:
@@ -34,6 +34,8 @@ class Postponed:
             self.steps.pop(0)()
 
     def _on_leaving(self, frame: FrameType) -> None:
+        if self._update and self._update.frame is frame:
+            self._update.on_left()
         self.run_steps()
         # Else ours would take the place of the call's own error. The next nudge raises it.
         if has_returned(frame):

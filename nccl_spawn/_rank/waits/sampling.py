@@ -6,7 +6,7 @@ from types import FrameType
 
 from ..._protocol import frames
 from ..._protocol.groups import Counts
-from ..._protocol.messages import Tally
+from ..._protocol.messages import IN_LOADER, Tally
 from ..._system import process
 from ..._system.pristine import time
 from ..._system.threads import tops_of_others
@@ -51,7 +51,7 @@ class Sampler:
         if self._has_nccl and frames.module_of(top).startswith("torch.autograd"):
             top = _in_a_hook(self._main) or top
         if not self._is_waiting(top):
-            self._places[_place(top)] += seconds
+            self._places[_place(top) + IN_LOADER * _awaits_loader(top)] += seconds
             return
         operation = ledger.position()
         if operation != self._operation or not self._waits:
@@ -96,6 +96,10 @@ def _in_a_hook(main_thread: int) -> FrameType | None:
     """Backward on a GPU runs on a thread of autograd's."""
     tops = other_threads.tops(main_thread).items()
     return next((top for ident, top in tops if not ledger.is_beside_the_step(ident)), None)
+
+
+def _awaits_loader(top: FrameType) -> bool:
+    return any(frame.f_code.co_name == "_try_get_data" for frame in frames.outwards(top))
 
 
 def _place(top: FrameType) -> str:

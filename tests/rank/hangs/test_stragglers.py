@@ -44,6 +44,16 @@ def test_it_is_told_once_and_is_in_the_report(launch, entry, how):
 
 
 @pytest.mark.long
+def test_a_wait_for_a_loaders_workers_is_called_so(launch):
+    [line] = named(job := launch("cli", "slow_ranks.trains", env={"JOB_HOW": "input, workers"}))
+    assert line.endswith(f"at {at('workers')}, waiting for its data loader's workers\n")
+    job.release()
+    assert job.end() == 0, job
+    [found] = job.report["stragglers"]
+    assert (found["where"], found["awaits_loader"]) == (at("workers"), True)
+
+
+@pytest.mark.long
 def test_every_node_names_its_host_and_show_has_each_ranks_waits(node):
     jobs = [node(n, "static", "slow_ranks.trains", env={"JOB_HOW": "input"}) for n in (0, 1)]
     for job in jobs:

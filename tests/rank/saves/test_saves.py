@@ -315,3 +315,28 @@ def test_an_exception_from_a_handler_makes_no_line_appear_twice(spawn, write):
     assert job.end() == 0
     lines = job.out.split()
     assert len(lines) == len(set(lines)) > 300, job.err
+
+
+@pytest.mark.cold
+def test_a_stop_that_waited_for_a_step_keeps_no_file_of_the_scripts_open(cli):
+    script = """
+        import events, torch
+
+        class Slow(torch.optim.SGD):
+            def step(self):
+                events.emit("ready")
+                events.gate()
+
+        def main():
+            log = open("log", "w")
+            log.write("kept")
+            Slow([torch.ones(1)]).step()
+            events.idle()
+
+        main()
+    """
+    job = cli(script, "--nproc-per-node=1").wait_for("ready", 1)
+    job.signal(SIGTERM)
+    job.wait_for_output("in optimizer.step()")
+    job.release()
+    assert (job.end(), (job.folder / "log").read_text()) == (143, "kept"), job

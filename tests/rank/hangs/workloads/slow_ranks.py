@@ -55,7 +55,8 @@ def trains(rank):
     gc.freeze()
     litter = [[] for _ in range(3 * 10**6 * ("collection" in HOW and rank == 1))]
     events.emit("ready")
-    for step, batch in zip(steps(), torch.utils.data.DataLoader(Data()), strict=False):
+    loader = torch.utils.data.DataLoader(Data(), num_workers=int("workers" in HOW))
+    for step, batch in zip(steps(), loader, strict=False):  # workers
         time.sleep(STEP * (random.uniform(0.5, 1.5) if "noise" in HOW else 1))
         if rank == 1:
             is_slow(step, litter)
