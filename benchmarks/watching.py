@@ -53,6 +53,14 @@ def cpu_shares(workload, env):
     return max(shares[:-1]), shares[-1]
 
 
+def bare_wakes():
+    """The floor of a watchdog's cost: five samples and one beat a second."""
+    began = time.thread_time()
+    for _ in range(60):
+        time.sleep(1 / 6)
+    return 100 * (time.thread_time() - began) / 10
+
+
 def to_straggler(how):
     """From the first step until the slow rank is named."""
     with job(command("cli", "slow_ranks.trains"), env={"JOB_HOW": how}) as started:
@@ -105,6 +113,7 @@ def main(rounds):
             measure([f"The same on three nodes, {name} (s)"], 5, to_verdict, 3, env)
             kinds = [f"Added to {kind}, {name} (µs)" for kind in ("an all_reduce", "a send")]
             measure(kinds, 3, operation_cost, env)
+        row("A thread that only wakes as often (% of a core)", f"{bare_wakes():.3f}", "")
         for name, workload in {"short": "hangs.short_steps", "3 s": "hangs.long_steps"}.items():
             shares = cpu_shares(workload, {})
             goals = {"A watchdog": 0.2, "The supervisor of 8": 0.1}

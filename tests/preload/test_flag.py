@@ -144,3 +144,17 @@ def test_a_rank_runs_the_native_exit_handlers_of_what_was_loaded_after_torch(cli
     script = f"import native; native.at_exit(b'own'); raise SystemExit({status})"
     job = cli(script, "--preload=early,torch,late", "--nproc-per-node=1")
     assert (job.end(), job.out.split()) == (status, ["own", "late"]), job
+
+
+def test_timing_the_imports_leaves_a_lazy_module_unloaded(cli, write):
+    write("print('loaded')", "lazy.py")
+    write("", "other.py")
+    script = """
+        import importlib.util as util, sys
+        spec = util.find_spec("lazy")
+        sys.modules["lazy"] = module = util.module_from_spec(spec)
+        util.LazyLoader(spec.loader).exec_module(module)
+        import other
+    """
+    job = cli(script, "--max-restarts=1")
+    assert (job.end(), job.out) == (0, ""), job

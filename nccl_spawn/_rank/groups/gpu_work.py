@@ -27,14 +27,15 @@ def forget() -> None:
 
 
 def has_cuda() -> bool:
-    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
-    return bool(is_initialized and is_initialized())
+    """With no call, which a test may have mocked."""
+    return getattr(sys.modules.get("torch.cuda"), "_initialized", None) is True
 
 
 def is_busy(patience: float) -> bool:
     """Whether queued work is still unfinished after `patience` seconds."""
     global _synchronizer, _synchronizing_since
-    if not has_cuda() or is_capturing():
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not cuda.is_initialized() or is_capturing():
         return False
     done = _synchronizer
     if done is None or done.is_set:

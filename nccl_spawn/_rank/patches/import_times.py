@@ -31,7 +31,7 @@ class _Timer:
 
 def _is_a_library_on_its_way(name: str) -> bool:
     with suppress(KeyError, AttributeError, TypeError):
-        spec: Any = sys.modules[name].__spec__
+        spec = object.__getattribute__(sys.modules[name], "__spec__")  # a lazy one stays unloaded
         return bool(spec._initializing) and frames.is_library(spec.origin)
     return False
 
