@@ -78,7 +78,8 @@ def _way(frames: Sequence[Frame]) -> list[str]:
 
 def _package(frame: Frame) -> str:
     inside = frame.file.rpartition("-packages" + os.sep)[2]
-    return inside.partition(os.sep)[0].removesuffix(".py") if is_library(frame.file) else "Python"
+    name = inside.partition(os.sep)[0].removesuffix(".py") or "compiled code"
+    return name if is_library(frame.file) else "Python"
 
 
 def _clipped(parts: list[list[str]], depth: int = _DEPTH) -> str:

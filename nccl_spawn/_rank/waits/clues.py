@@ -70,7 +70,8 @@ def lock(top: FrameType | None) -> tuple[str, bool] | None:
     for frame in outwards(top):
         name = next((n for at, n in _LOCKS.items() if module_of(frame).startswith(at)), None)
         if name and (path := getattr(held := frame.f_locals.get("self"), name, None)):
-            return os.path.abspath(str(path)), not type(held).__name__.endswith("UnixFileLock")
+            is_kernels = any(each.__name__.endswith("UnixFileLock") for each in type(held).__mro__)
+            return os.path.abspath(str(path)), not is_kernels
     return None
 
 

@@ -113,9 +113,11 @@ def test_work_on_another_node_counts(node):
 
 @pytest.mark.clients
 @pytest.mark.parametrize("how", ["Trainer", "FSDP2"])
-def test_real_training_prints_nothing(launch, how):
+def test_real_training_prints_nothing(launch, tmp_path_factory, how):
     needs("transformers")
-    job = launch("cli", "standstills.trains_for_real", env={"JOB_HOW": how})
+    # Inductor's locks are there, and a wait for another test's job would be a true standstill.
+    env = {"JOB_HOW": how, "TMPDIR": str(tmp_path_factory.mktemp("t"))}
+    job = launch("cli", "standstills.trains_for_real", env={**env, "TORCHINDUCTOR_CACHE_DIR": None})
     assert (job.end(400), "nccl_spawn" in job.err, job.standstills) == (0, False, []), job
 
 
