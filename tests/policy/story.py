@@ -22,6 +22,7 @@ class Story:
         self, events, seconds=40, nprocs=2, nodes=1, sweep=0, survivors=(), steps=0, **options
     ):
         self.silent = options.pop("silent", ())  # the ranks that do not answer an Announce
+        self.starved = options.pop("starved", ())  # those that do not repeat their reports
         self.rest = options.pop("rest", {})  # other processes, each with the time of its end
         settings = {name: options.pop(name) for name in Settings._fields if name in options}
         self.state = State(Rules(Settings(**settings), nprocs, **options), 0)
@@ -34,7 +35,7 @@ class Story:
             now = round(tick * STEP, 2)
             due = [event for at, event in pending if at <= now]
             del pending[: len(due)]
-            for event in [*due, e.Tick()]:
+            for event in [*self._repeated(now), *due, e.Tick()]:
                 self._feed(event, now, steps)
             if self.finish:
                 break
@@ -42,6 +43,14 @@ class Story:
                 self.swept_at = now
                 pending.append((now + sweep, e.Cleared(survivors=survivors)))
                 pending.sort(key=lambda pair: pair[0])
+
+    def _repeated(self, now):
+        """A watchdog goes on telling of a wait."""
+        for index, rank in enumerate(self.state.ranks):
+            if rank.waiting_since is not None and index not in self.starved:
+                times = rank.waiting_since, rank.threads_wait_since
+                main, threads = (None if each is None else now - each + 1e-9 for each in times)
+                yield e.Said(index, rank.progress._replace(blocked=main, threads_blocked=threads))
 
     def _feed(self, event, now, steps):
         about_a_rank = isinstance(event, e.Said | e.Exited)

@@ -72,6 +72,14 @@ def test_ranks_that_wait_for_each_other_are_freed(name, at):
     assert cuts(stop([waits(1, 0, "barrier"), waits(2, 1, name)]))[0][0] == at
 
 
+def test_an_old_report_proves_no_cycle():
+    """Rank 0's all_reduce may have ended with rank 1's native one, as it has had no turn since."""
+    later = waiting(1, "barrier", 2)._replace(native=((GLOO, 0, 1),))
+    events = [waits(1, 0), says(1, 1, m.Progress(later, blocked=0, in_a_wait=True))]
+    assert cuts(stop(events))[0][0] == 2
+    assert cuts(stop(events, starved=[0]))[0][0] == LATE
+
+
 def test_but_not_while_a_thread_of_theirs_may_yet_make_an_operation():
     events = [
         waits(1, 0, "barrier", threads="in groups"),

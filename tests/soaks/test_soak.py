@@ -50,7 +50,9 @@ def lost_or_wrong(seeds, sim=None):
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda seed: soak_saves.run(seed, sim), seeds))
     assert any(counts["models written in the stop"] for _, counts in results)
-    return [problem for problem, _ in results if problem]
+    problems = [problem for problem, _ in results if problem]
+    print(*problems, sep="\n")  # which pytest would cut short
+    return problems
 
 
 @pytest.mark.long

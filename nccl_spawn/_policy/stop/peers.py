@@ -6,6 +6,8 @@ from ..state import Peer, RankState, State
 from ..waits import hangs
 from . import stops
 
+_FRESH = 0.5  # seconds. A rank that has been silent for longer may have moved on
+
 
 def has_waited(state: State, since: float | None, now: float) -> bool:
     return since is not None and now >= since + state.rules.settings.abort_after
@@ -33,7 +35,8 @@ def _peer(state: State, number: int, rank: RankState, now: float) -> Peer:
     # A thread that has never used a group is not waited for by a rank that knows of no stop.
     is_alone = progress.threads == "idle" or (progress.threads == "busy" and is_unaware)
     is_being_freed = bool(sighting and not rank.cut.isdisjoint(sighting.awaited_groups))
-    is_still = is_blocked and (is_alone or bool(rank.left)) and not is_being_freed
+    is_fresh = now <= (rank.waiting_since or 0) + (progress.blocked or 0) + _FRESH
+    is_still = is_blocked and is_fresh and (is_alone or bool(rank.left)) and not is_being_freed
     gone = bool(rank.left) or rank.final
     return Peer(number, sighting, gone, progress.busy, is_blocked, is_still, is_unaware, position)
 

@@ -133,7 +133,8 @@ def noting(name: str, sized: int | None, original: Method) -> Method:
 
     It is one function, since each call would add a tenth to its time.
     """
-    at, is_message, is_rooted = sized or 0, name in (SEND, RECV), name in _ROOTED
+    at = 1 if name == "gather" else sized or 0  # which has no output, except on its root
+    is_message, is_rooted = name in (SEND, RECV), name in _ROOTED
     find, note, get_frame = _books.get, lines.append, sys._getframe
     get_thread = thread.get_ident
 

@@ -354,3 +354,13 @@ def test_a_bad_hang_timeout_is_refused(spawn, value):
     job = spawn(command("cli", "plain.waits", flags=[f"--hang-timeout={value}"]))
     assert job.end() == 2
     assert re.search("hang.timeout must be", job.err) and not job.events()
+
+
+def test_a_gather_is_known_also_where_it_has_no_output(cli):
+    script = """
+        import ddp, events, torch, torch.distributed as dist
+        ddp.init()
+        dist.gather(torch.ones(1), dst=0) if events.rank else dist.barrier()
+    """
+    assert (job := cli(script, env=STOPS)).end() == 124, job
+    assert "rank 1 in gather at script.py" in job.err, job
