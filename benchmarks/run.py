@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. Run it on an idle machine."""
+"""Prints the figures of docs/performance.md. Run it on an idle machine."""
 
 import argparse
 
@@ -34,13 +34,10 @@ parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--match", default="", help="only rows that match this regular expression")
 parser.add_argument("--no-peers", action="store_true", help="leave them out of the fault table")
 parser.add_argument("--ours", nargs="+", default=fault_table.OURS, help="its columns of ours")
-parser.add_argument("--chart", help="draw the ratios into this picture")
 options = parser.parse_args()
 
 if "speed" in options.parts:
-    ratios = speed.main(options.rounds, options.match)
-    if options.chart:
-        speed.chart(ratios, options.chart)
+    speed.main(options.rounds, options.match)
 if "overhead" in options.parts:
     overhead.main(options.rounds)
 if "saves" in options.parts:

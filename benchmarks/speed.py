@@ -140,7 +140,6 @@ MEASURES = [
 
 def main(rounds, match="", measures=MEASURES):
     heading("Measure", "Ours", "Peer", "Peer's", "Ratio", "Goal")
-    ratios = {}
     for name, ours, peer_name, peer, goal in measures:
         if not re.search(match, name):
             continue
@@ -149,21 +148,5 @@ def main(rounds, match="", measures=MEASURES):
             for measure in (ours, peer)[:: -1 if turn % 2 else 1]:
                 values[measure].append(measure())
         ratio = statistics.median(values[ours]) / statistics.median(values[peer])
-        ratios[f"{name.partition(' (')[0]}{', memory' * ('MB,' in name)}"] = ratio, goal
         verdict = f"{goal}" + ", missed" * (ratio > goal) if goal else ""
         row(name, spread(values[ours]), peer_name, spread(values[peer]), f"{ratio:.3f}", verdict)
-    return ratios
-
-
-def chart(ratios, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 4.2), layout="constrained")
-    axes = figure.subplots()
-    names, (values, goals) = list(ratios), zip(*ratios.values(), strict=True)
-    axes.barh(names, values, color="#4878a8", label="measured")
-    axes.scatter(goals, names, marker="|", s=250, color="black", label="goal", zorder=3)
-    axes.invert_yaxis()
-    axes.set_xlabel("nccl_spawn as a share of its peer (lower is better)")
-    axes.legend(loc="upper right")
-    figure.savefig(path, dpi=90)

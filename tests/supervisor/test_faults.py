@@ -5,7 +5,7 @@ from signal import SIGINT, SIGTERM
 
 import pytest
 
-from harness import ENTRIES, SHORT_GRACE, STOPPING, WRAPPED
+from harness import ENTRIES, STOPPING, WRAPPED
 from harness.faults import FAULTS, kill_group, kill_launcher, kill_pythons
 from harness.marks import needs_backend
 
@@ -95,6 +95,9 @@ def check_row(launch, request, entry, fault, network):
     env |= {"JOB_IN_A_GROUP": "1", "JOB_ALL_WARM": "1"} if entry in WRAPPED else {}
     job = launch(entry, fault.workload, env=env)
     fault.apply(job)
+    if entry == "wrap":  # torchrun's own exit begins only then
+        ranks = {event["pid"] for event in job.events("began")}
+        job.until(lambda: ranks.isdisjoint(p.pid for p in job.processes()), "their end", STOPPING)
     status = job.end(STOPPING)
     has_own_status = entry in ("start", "wrap") and fault.status == 139
     assert status == (1 if has_own_status else fault.status), job
@@ -159,7 +162,9 @@ def test_a_rank_waiting_in_init_is_freed(launch):
 @pytest.mark.parametrize("workload", ["ddp.stuck", "ddp.stuck_in_three"])
 def test_torchs_newer_nccl_backends_are_freed_too(launch, sim, name, workload):
     needs_backend(name)
-    env = {"JOB_BACKEND": name, **sim, **(SHORT_GRACE if name == "nccl-lazy" else {})}
+    env = {"JOB_BACKEND": name, **sim}
+    if name == "nccl-lazy":  # with no proof it has a tenth of the grace, and an abort takes 0.5 s
+        env["NCCL_SPAWN_SHUTDOWN_TIMEOUT"] = "20"
     job = launch("cli", workload, env=env).wait_for("ready")
     time.sleep(0.5)  # the moment is the input here: once rank 1 is inside its read
     job.signal_group(SIGINT)
