@@ -130,7 +130,7 @@ def test_a_restart_with_no_slow_import_gives_no_advice(cli):
 
 @pytest.mark.cold
 @pytest.mark.parametrize("status", [0, 3])
-def test_a_rank_runs_the_native_exit_handlers_of_what_was_loaded_after_torch(cli, write, status):
+def test_a_rank_runs_the_native_exit_handlers_of_all_that_was_preloaded(cli, write, status):
     leaves = """
         import ctypes
         libc = ctypes.CDLL(None)
@@ -143,7 +143,7 @@ def test_a_rank_runs_the_native_exit_handlers_of_what_was_loaded_after_torch(cli
     write("import native; native.at_exit(b'late')", "late.py")
     script = f"import native; native.at_exit(b'own'); raise SystemExit({status})"
     job = cli(script, "--preload=early,torch,late", "--nproc-per-node=1")
-    assert (job.end(), job.out.split()) == (status, ["own", "late"]), job
+    assert (job.end(), job.out.split()) == (status, ["own", "late", "early"]), job
 
 
 def test_timing_the_imports_leaves_a_lazy_module_unloaded(cli, write):

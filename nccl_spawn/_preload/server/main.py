@@ -18,7 +18,7 @@ from ..._system.signals import PASSED, STOPS
 from ..._system.titles import set_title
 from ..orders import Answer, Begin, ForkRank, Load, Reap
 from . import imports
-from .patches import quick_exit, random_seeds, read_files, written_files
+from .patches import random_seeds, read_files, written_files
 
 Orders = Iterator[tuple[object, Channel]]
 
@@ -34,9 +34,7 @@ def main() -> NoReturn:
     lifeline = Lifeline(begin.owner, channel.fd)
     orders = _orders(channel, lifeline)
     written_files.install()
-    quick_exit.install()
     in_each_rank = _load(orders)
-    quick_exit.uninstall()
     on_import.install()  # once, and not in each rank
     gc.freeze()  # else each rank's collector copies the pages of every imported object
     # A signal to every pid must not take the ranks' statuses with it. Ranks unblock their own.
