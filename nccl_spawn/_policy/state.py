@@ -205,13 +205,15 @@ class Peer(NamedTuple):
     position: Position | None = None
 
 
+Doing = Literal["sleeps", "runs", "waits for the disk", "is stopped"]
+
+
 class Use(NamedTuple):
     """Of a process, and of its children that have ended."""
 
     seconds: float  # of CPU time
     bytes: int = 0  # read and written
-    is_stopped: bool = False  # by a signal or a debugger
-    waits_for_disk: bool = False
+    doing: Doing = "sleeps"  # its main thread. One that waits for a core runs, too
 
 
 class Worker(NamedTuple):

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from .._policy import actions as a
 from .._policy import events as e
-from .._policy.state import Use, Worker
+from .._policy.state import Doing, Use, Worker
 from .._protocol.paces import Pace
 from .._protocol.step_counter import PENDING, StepCounter
 from .._system.process import Process, ancestors, read, stat_fields
@@ -15,6 +15,13 @@ from .._system.signals import NUDGE
 from .._system.sweep import send_to_all
 from .._system.tree import Tree
 from .rank_process import RankProcess
+
+_DOING: dict[bytes, Doing] = {
+    b"R": "runs",
+    b"D": "waits for the disk",
+    b"T": "is stopped",
+    b"t": "is stopped",
+}
 
 
 def _send_to_group(group: int, signums: Iterable[int]) -> bool:
@@ -30,7 +37,7 @@ def _use_of(pid: int) -> Use | None:
         return None
     seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
     moved = sum(map(int, read(pid, "io").split()[1:4:2]))
-    return Use(seconds, moved, fields[0] in b"Tt", fields[0] == b"D")
+    return Use(seconds, moved, _DOING.get(fields[0], "sleeps"))
 
 
 class Ranks:

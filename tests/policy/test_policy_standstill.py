@@ -62,7 +62,16 @@ def test_a_process_that_works_is_found_once_and_not_looked_for_again():
 
 
 def test_a_rank_that_only_spins_is_not_working():
-    assert Measuring(ready(0, 1), lambda now: (Pace(rests=True), {0: Use(now)})).standstills
+    spins = Measuring(ready(0, 1), lambda now: (Pace(rests=True), {0: Use(now, doing="runs")}))
+    assert spins.standstills
+
+
+@pytest.mark.parametrize(
+    "pid", [lambda now: 0, lambda now: WORKER + int(now)], ids=["a rank", "one child after another"]
+)
+def test_a_process_that_waits_for_a_core_is_working(pid):
+    story = Measuring(ready(0, 1), lambda now: (Pace(), {pid(now): Use(0, doing="runs")}))
+    assert not story.standstills
 
 
 def test_a_job_with_no_group_is_not_even_measured():

@@ -45,7 +45,7 @@ def _activity(taken: Inspection, index: int) -> str:
         return ""
     (began, first), (ended, last) = samples[0], samples[-1]
     is_busy = last.seconds - first.seconds > standstill.BUSY * (ended - began)
-    return "stopped" if last.is_stopped else "busy" if is_busy else "idle"
+    return "stopped" if last.doing == "is stopped" else "busy" if is_busy else "idle"
 
 
 def of_others(state: State, number: int) -> Iterator[RankView]:

@@ -50,7 +50,7 @@ def on_measured(state: State, measured: Measured, now: float) -> State:
     working = [
         pid
         for pid, use in measured.uses.items()
-        if pid in still.uses and _has_worked(*still.uses[pid], now, use, pid in resting)
+        if _has_worked(*still.uses.get(pid, (now, use)), now, use, pid in resting)
     ]
     uses = {pid: (now, use) for pid, use in measured.uses.items()}
     moved_at = max((pace.moved_at for pace in paces.values()), default=0.0)
@@ -66,8 +66,11 @@ def on_measured(state: State, measured: Measured, now: float) -> State:
 
 
 def _has_worked(then: float, before: Use, now: float, use: Use, is_resting: bool) -> bool:
-    computes = use.seconds - before.seconds > BUSY * (now - then) and not is_resting
-    return computes or use.bytes - before.bytes > _BYTES * (now - then) or use.waits_for_disk
+    """On a full machine, one that has run at both looks may have had next to no time."""
+    computes = use.seconds - before.seconds > BUSY * (now - then)
+    computes |= before.doing == use.doing == "runs"
+    moves_data = use.bytes - before.bytes > _BYTES * (now - then)
+    return (computes and not is_resting) or moves_data or use.doing == "waits for the disk"
 
 
 def _lasted(still: Stillness) -> float:

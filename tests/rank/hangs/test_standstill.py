@@ -95,6 +95,7 @@ def test_it_is_told_once_for_each_place(launch):
     ("work", "how"),
     [
         *(("works", how) for how in ("computes", "writes", "downloads", "child")),
+        ("is_starved", ""),
         ("sleeps_with_no_group", ""),
         ("is_at_a_prompt", ""),
     ],

@@ -163,6 +163,19 @@ def works(rank):
     ddp.total()
 
 
+def is_starved(rank):
+    """Its child gets 1.5% of a core, as one of many compilers does on a full machine."""
+    code = f"import os, time; until = time.time() + {LONG}; os.nice(19)\n"
+    code += "while time.time() < until: pass\nos.mkdir('done'); os._exit(0)"
+    ddp.init()
+    if rank == 0:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        with subprocess.Popen([sys.executable, "-c", code]):
+            while not os.path.exists("done"):
+                pass
+    ddp.total()
+
+
 def sleeps_with_no_group(rank):
     time.sleep(LONG)
 
