@@ -31,6 +31,16 @@ def test_ranks_share_one_import_but_not_their_random_state_and_exit_normally(cli
     assert (job.folder / "data1").read_text() == "kept"
 
 
+@pytest.mark.parametrize("where", ["in the script", "in the import"])
+@pytest.mark.parametrize("holder", ["finalizer", "generator"])
+def test_what_a_preloaded_module_holds_is_finalized(cli, write, holder, where):
+    line = f"unwritten.hold('{holder}')"
+    write(f"import unwritten; {line * (where == 'in the import')}", "heavy.py")
+    job = cli(f"import unwritten; {line * (where == 'in the script')}", "--preload=heavy")
+    assert job.end() == 0, job
+    assert (job.folder / "data1").read_text() == "kept"
+
+
 def test_a_restart_imports_again_only_after_a_preloaded_file_has_changed(cli, write):
     text = "import events; events.emit('imported'); VALUE = '{}'"
     write(text.format("old"), "heavy.py")

@@ -1,7 +1,6 @@
 """The fork server's life: it carries out its owner's orders, and ends with its owner."""
 
 import atexit
-import gc
 import os
 import pickle
 import signal
@@ -12,13 +11,13 @@ from typing import Any, NoReturn
 
 from ..._protocol.channel import Channel
 from ..._rank import current
-from ..._rank.patches import on_import
+from ..._rank.patches import last_collection, on_import
 from ..._system.lifeline import Lifeline
 from ..._system.signals import PASSED, STOPS
 from ..._system.titles import set_title
 from ..orders import Answer, Begin, ForkRank, Load, Reap
 from . import imports
-from .patches import random_seeds, read_files, written_files
+from .patches import random_seeds, read_files
 
 Orders = Iterator[tuple[object, Channel]]
 
@@ -33,10 +32,10 @@ def main() -> NoReturn:
     set_title("preload", begin.command)
     lifeline = Lifeline(begin.owner, channel.fd)
     orders = _orders(channel, lifeline)
-    written_files.install()
+    preloaded = last_collection.Preloaded()
     in_each_rank = _load(orders)
     on_import.install()  # once, and not in each rank
-    gc.freeze()  # else each rank's collector copies the pages of every imported object
+    preloaded.freeze()
     # A signal to every pid must not take the ranks' statuses with it. Ranks unblock their own.
     signal.pthread_sigmask(signal.SIG_BLOCK, (*STOPS, *PASSED))
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # nor must this

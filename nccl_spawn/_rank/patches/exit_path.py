@@ -15,7 +15,7 @@ from ..._system import process
 from ..._system.pristine import time
 from ..current import CurrentRank
 from ..saves.threads import wait_for_saves
-from . import signal_handlers, wake_up
+from . import last_collection, signal_handlers, wake_up
 
 _FLUSH = 2.0
 
@@ -73,6 +73,8 @@ def set_status(rank: CurrentRank, code: int, at_once: bool) -> None:
     for signum in signal_handlers.stops | signal_handlers.warnings:
         signal.signal(signum, signal.SIG_DFL if signum == -code else signal.SIG_IGN)
     wake_up.uninstall()
+    if code and rank.would_be_dead and not at_once and rank.origin != "fork":
+        last_collection.skip()
     if code < 0:
         _die_by_signal(-code, at_once, rank.origin in ("fork", "attached"))
     if at_once:

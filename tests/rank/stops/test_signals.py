@@ -128,17 +128,33 @@ def test_an_interrupt_that_python_drops_is_raised_again(cli):
     assert job.ranks("finally") == [0, 1]
 
 
-def test_an_interrupted_rank_exits_normally_so_open_files_keep_their_data(cli):
-    job = cli("""
-        import events
-        file = open(f"data{events.rank}", "w")
-        file.write("kept")
-        events.emit("ready")
-        events.idle()
-    """).wait_for("ready")
+@both
+@pytest.mark.parametrize("holder", ["file", "finalizer", "generator", "pipe"])
+def test_an_interrupted_rank_exits_normally_so_what_it_holds_is_written(launch, entry, holder):
+    job = launch(entry, "unwritten.waits", env={"JOB_HOW": holder}).wait_for("ready")
     job.signal(SIGTERM)
     assert job.end(STOPPING) == 143
     assert (job.folder / "data1").read_text() == "kept"
+
+
+@pytest.mark.parametrize(
+    ("signum", "handler", "searches"),
+    [(SIGTERM, "", False), (SIGTERM, "signal.signal(15, leave)", True), (SIGINT, "", True)],
+)
+def test_only_a_rank_that_torch_would_kill_skips_the_last_search(cli, signum, handler, searches):
+    job = cli(f"""
+        import events, os, signal, warnings
+        warnings.simplefilter("always")
+        def leave(*_):
+            raise SystemExit(1)
+        leave.file = open(os.devnull, "rb")
+        {handler}
+        events.emit("ready")
+        events.idle()
+    """).wait_for("ready")
+    job.signal(signum)
+    job.end(STOPPING)
+    assert ("unclosed file" in job.err) == searches, job
 
 
 def test_a_signal_to_a_ranks_forked_child_is_not_the_ranks(cli):
