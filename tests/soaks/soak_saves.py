@@ -3,10 +3,11 @@
     scripts/soak saves --jobs 300      # seeds 0 to 299
     scripts/soak saves --seeds 17 42   # replay
 
-Every sixth seed runs on simulated NCCL, which needs a CUDA build of torch. A job fails if a
-checkpoint that is marked complete does not hold the right values, or if a save is not complete
-although every rank had handed over its data and no rank died. It also fails if a file of
-torch.save, safetensors or NumPy does not load, or is not of one step with the right values.
+Every sixth seed runs on simulated NCCL, which needs a CUDA build of torch. In every fourth,
+processes are paused at random during the stop. A job fails if a checkpoint that is marked complete
+does not hold the right values, or if a save is not complete although every rank had handed over its
+data and no rank died. It also fails if a file of torch.save, safetensors or NumPy does not load, or
+is not of one step with the right values.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from signal import SIGKILL, SIGTERM
+from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 from typing import NamedTuple
 
 import psutil
@@ -103,6 +104,17 @@ def draw(seed):
     return plan._replace(kind="none", habit="handler saves" if saves_at_once else habit)
 
 
+def starve(job, plan):
+    """As a full machine does, give the launcher or a rank no turn for a while, a few times."""
+    chance = random.Random(f"pauses {plan.seed}")
+    for _ in range(3):
+        time.sleep(chance.uniform(0, 0.5))
+        pid = chance.choice([job.pid, *map(job.rank_pid, range(plan.nprocs))])
+        job.signal(SIGSTOP, pid)
+        time.sleep(chance.uniform(0.1, 1.5))
+        job.signal(SIGCONT, pid)
+
+
 def check_model_files(job, plan, right, counts):
     from soaks.workloads import model_files  # which imports torch
 
@@ -181,6 +193,8 @@ def run(seed, sim=None):
             time.sleep(plan.delay)
             job.stopped_at = time.time()
             FAULTS[plan.fault](job, plan.victim)
+            if seed % 4 == 1:
+                starve(job, plan)
             job.end(HANG)
             problem, counts = check(job, plan)
             return problem and f"{problem}: {plan}\n{job}", counts
