@@ -25,9 +25,12 @@ _backups: dict[str, ExitStack] = {}  # by their folder
 def install() -> None:
     if hasattr(original := builtins.open, "_nccl_spawn"):
         return
+    is_finalizing = sys.is_finalizing  # then nothing can be imported, and our globals may be gone
 
     @wraps(original)
     def open_and_keep(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if is_finalizing():
+            return original(file, mode, *args, **kwargs)
         folder = _back_up(file) if "w" in str(mode) else None
         try:
             opened = original(file, mode, *args, **kwargs)

@@ -42,7 +42,9 @@ def _write(
     wrong_values.check(state, rank.marks.catch_up)
     mixed_steps.check(rank, state)
     path = os.fspath(target) if isinstance(target, str | os.PathLike) else None
-    if not isinstance(path, str) or hasattr(target, "write") or not rank.is_in_a_stop():
+    if not isinstance(path, str) or hasattr(target, "write"):
+        return original(*args, **kwargs)
+    if sys.is_finalizing() or not rank.is_in_a_stop():  # in a `__del__` at exit, imports fail
         return original(*args, **kwargs)
     if original.__module__.startswith("safetensors.") and os.path.islink(path):
         return original(*args, **kwargs)  # by its version it replaces the link, or writes through

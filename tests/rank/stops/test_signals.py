@@ -138,6 +138,28 @@ def test_an_interrupted_rank_exits_normally_so_what_it_holds_is_written(launch, 
 
 
 @pytest.mark.parametrize(
+    "line",
+    ["pathlib.Path(name).write_text('kept')", "safetensors.numpy.save_file({}, name)"],
+    ids=["open", "a guarded writer"],
+)
+@pytest.mark.parametrize("status", [0, 143])
+def test_a_finalizer_can_write_a_file_at_exit(cli, line, status):
+    job = cli(f"""
+        import events, pathlib, safetensors.numpy
+        name = f"data{{events.rank}}"
+        class Logger:
+            def __del__(self):
+                {line}
+        logger = Logger()
+        events.emit("ready")
+        events.gate()
+    """).wait_for("ready")
+    job.signal(SIGTERM) if status else job.release()
+    assert (job.end(STOPPING), "Exception" in job.err) == (status, False), job
+    assert (job.folder / "data1").read_bytes()
+
+
+@pytest.mark.parametrize(
     ("signum", "handler", "searches"),
     [(SIGTERM, "", False), (SIGTERM, "signal.signal(15, leave)", True), (SIGINT, "", True)],
 )
