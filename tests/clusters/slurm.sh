@@ -41,7 +41,8 @@ GresTypes=gpu
 PartitionName=main Nodes=ALL Default=YES MaxTime=2-0 State=UP
 CONF
     echo "Name=gpu File=/dev/null,/dev/zero" >"$DIR/gres.conf"  # stand-ins, for the variables
-    setsid unshare --net --pid --uts --mount-proc --fork --kill-child bash "$(realpath "$0")" init >"$DIR/log/init.log" 2>&1 </dev/null &
+    self=$(realpath "$0")  # not in the next line, where it would be a child of $outer too
+    setsid unshare --net --pid --uts --mount-proc --fork --kill-child bash "$self" init >"$DIR/log/init.log" 2>&1 </dev/null &
     outer=$!
     until pgrep -P $outer >"$DIR/pid"; do kill -0 $outer; sleep 0.1; done
     for _ in $(seq 20); do
