@@ -142,3 +142,12 @@ def test_nor_is_it_the_cause_of_the_commands_own_failure_long_after():
 def test_a_rank_that_its_launcher_kills_after_ctrl_c_has_not_failed():
     ends = [*within(2.2, 1, m.Heard(SIGINT)), dies(3, 1, -SIGKILL), dies(3, 0, 0), exits(3, 0, 1)]
     assert Story([*two_ranks(), (2, e.Signalled(SIGINT)), *ends], **WRAP).outcome.failures == []
+
+
+@pytest.mark.parametrize("code", [-11, -SIGKILL, 3, None])
+@pytest.mark.parametrize(("at", "cause"), [(2, ("failure", 1)), (4, ("signal", 0))])
+def test_a_death_is_the_cause_although_its_launchers_signal_is_heard_first(code, at, cause):
+    stopped = [*within(2, 0, m.Heard(SIGTERM), m.Ended(interrupted=True)), dies(at, 1, code)]
+    story = Story([*two_ranks(), *stopped, dies(5, 0, -SIGTERM), exits(6, 0, 1)], **WRAP)
+    found = story.finish.outcome.cause
+    assert (found.kind, found.rank) == cause

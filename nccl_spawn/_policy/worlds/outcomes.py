@@ -47,9 +47,20 @@ def _excused(end: RankEnd) -> RankEnd:
 
 
 def _signals(job: State, world: State | None) -> tuple[Cause, ...]:
-    """Those that somebody has sent to a rank."""
-    causes = world.causes if world and not job.causes else ()
-    return tuple(each for each in causes if each.kind == "signal")
+    """Those that somebody has sent to a rank, but not a launcher's answer to a rank's death.
+
+    We may hear of that signal first. For a death without a word we have only our own time.
+    """
+    if world is None or job.causes:
+        return ()
+    silent = (rank for rank in world.ranks if rank.death and not (rank.ended or rank.heard))
+    deaths = [rank.died_at for rank in silent if blame.is_blamed(world, rank)]
+    return tuple(
+        each
+        for each in world.causes
+        if each.kind == "signal"
+        and not any(0 <= at - each.at <= blame.SAME_SIGNAL for at in deaths)
+    )
 
 
 def _of_command(
