@@ -45,4 +45,4 @@ def _end_job(tree: Tree, watchdogs: bool) -> None:
             lambda: {p: now for p, now in tree.members().items() if is_worker(p)}, ORPHAN_GRACE
         )
     # Ranks below a wrapper need that time too, but the wrapper must not go on to its next line.
-    sweep(tree, term_wait=TERM_WAIT if watchdogs else ORPHAN_GRACE)
+    sweep(tree, term_wait=TERM_WAIT if watchdogs else ORPHAN_GRACE + TERM_WAIT)

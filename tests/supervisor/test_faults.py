@@ -89,6 +89,16 @@ def test_fault_of_ranks_that_another_has_launched(launch, request, entry, fault,
     check_row(launch, request, entry, fault, network)
 
 
+@pytest.mark.parametrize("entry", ["cli", "shell"])
+def test_a_rank_has_the_same_five_seconds_after_its_launchers_death(launch, entry):
+    job = launch(entry, "plain.blocked", env={"JOB_IN_A_GROUP": "1"}).wait_for("ready")
+    time.sleep(0.5)  # as in Fault.apply
+    killed_at = time.monotonic()
+    kill_launcher(job)
+    assert job.end(STOPPING) == 137
+    assert time.monotonic() >= killed_at + 5
+
+
 def check_row(launch, request, entry, fault, network):
     env = {"JOB_BACKEND": "nccl", **request.getfixturevalue("sim")} if fault.nccl else {}
     env["NCCL_SIM_REMOTE_ERROR"] = network
