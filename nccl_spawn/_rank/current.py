@@ -52,6 +52,7 @@ class CurrentRank:
 
         self.ended = False
         self.exit_code: int | None = None  # if the end was reported before the clean-up
+        self.has_lost_contact = False  # by the error that ended it
         self.awaits_saves = False
         self.destroying = False
         self.draining_since: float | None = None  # its destroy waits for the GPU

@@ -196,9 +196,10 @@ def _report(
         rank.pending.on_signal(signal.SIGINT, cooperates=True)
     stopped = rank.pending.has_stopped
     failures.drop_our_frames(error)
+    rank.has_lost_contact = failures.has_lost_contact(error)
     is_echo = stopped and failures.is_from_backend(error) and failures.is_communication(error)
     if passed_on or is_echo or rank.pending.is_ours(error):
-        was_stuck = communicators.spoiled or failures.has_lost_contact(error)
+        was_stuck = communicators.spoiled or rank.has_lost_contact
         handled = failures.stuck_behind(error) if was_stuck else None
         rank.send(Ended(interrupted=True, handled=handled))
         return -(rank.pending.signum or signal.SIGTERM)

@@ -73,7 +73,9 @@ def set_status(rank: CurrentRank, code: int, at_once: bool) -> None:
     for signum in signal_handlers.stops | signal_handlers.warnings:
         signal.signal(signum, signal.SIG_DFL if signum == -code else signal.SIG_IGN)
     wake_up.uninstall()
-    if code and rank.would_be_dead and not at_once and rank.origin != "fork":
+    # Ranks that all raise the same error get to finish their exits under torch's launchers.
+    is_victim = rank.would_be_dead and (code < 0 or rank.has_lost_contact)
+    if is_victim and not at_once and rank.origin != "fork":
         last_collection.skip()
     if code < 0:
         _die_by_signal(-code, at_once, rank.origin in ("fork", "attached"))

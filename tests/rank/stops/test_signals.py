@@ -179,6 +179,20 @@ def test_only_a_rank_that_torch_would_kill_skips_the_last_search(cli, signum, ha
     assert ("unclosed file" in job.err) == searches, job
 
 
+def test_nor_does_one_whose_own_error_came_before_the_signal(cli):
+    job = cli("""
+        import atexit, events, os, signal, warnings
+        warnings.simplefilter("always")
+        def leave():
+            signal.raise_signal(signal.SIGTERM)
+        leave.file = open(os.devnull, "rb")
+        atexit.register(leave)
+        raise ValueError
+    """, "--nproc-per-node=1")  # fmt: skip
+    job.end()
+    assert "unclosed file" in job.err, job
+
+
 def test_a_signal_to_a_ranks_forked_child_is_not_the_ranks(cli):
     job = cli("""
         import events, multiprocessing
