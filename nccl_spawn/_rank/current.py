@@ -59,7 +59,9 @@ class CurrentRank:
         self.has_used_nccl = False
         self.reported: BaseException | None = None  # the one that the supervisor will print
         self.hosts_store = False
+        self.leaves_children = False  # whom the kernel signals at its death
         self.released = Flag()
+        self.end_watchdog: Callable[[], None] = lambda: None
         # Held by the watchdog while it calls torch, and by the main thread for good at exit:
         # a thread that comes back from torch during interpreter shutdown aborts the process.
         self.torch_lock = thread.allocate_lock()

@@ -69,8 +69,10 @@ def begin(spec: Spec, fds: RankFds, origin: Origin) -> CurrentRank:
     if origin != "attached":  # its launcher may know it by its command line
         process_title.install(spec)
     fork_mask.install()  # last, so that it encloses the fork hooks of what we have imported
+    watchdog = Watchdog(rank, partial(native_log.install, rank))
+    rank.end_watchdog = watchdog.end
     try:
-        unlisted(Watchdog(rank, partial(native_log.install, rank)).run)
+        unlisted(watchdog.run)
     except RuntimeError:
         problem = "exit code 1: it could not start a thread. Raise `ulimit -u` or the pid limit"
         rank.send(Ended(Failure(time.monotonic(), 1, problem)))
@@ -257,5 +259,7 @@ def _close(rank: CurrentRank, code: int, at_once: bool = False) -> bool:
         if not rank.released.wait(_HELD_BEFORE_CUT):
             sockets.cut_gloo()  # a peer that waits for us must fail, as it would had we exited
         rank.released.wait()
+    if rank.leaves_children:  # they are signalled again for each thread that outlives this one
+        rank.end_watchdog()
     rank.torch_lock.acquire()
     return teardown.join_threads(rank.spec.shutdown_timeout) and teardown.await_error_report()

@@ -17,8 +17,8 @@ from .._protocol.messages import (
     Watch,
     Whole,
 )
-from .._system import collector, dead_pipes
-from .._system.pristine import time
+from .._system import collector, dead_pipes, process
+from .._system.pristine import thread, time
 from .current import TICK, CurrentRank, warn
 from .groups import communicators, gpu_work, sockets
 from .saves import in_progress
@@ -38,10 +38,12 @@ class Watchdog:
         self._reporter: progress.Reporter | None = None
         self._idle_threads = lingering.IdleThreads()
         self._orphan: Orphan | None = None
+        self._thread, self._is_to_end = 0, False
 
     def run(self) -> None:
         rank, connection = self._rank, self._rank.connection
-        while not connection.orphaned:
+        self._thread = thread.get_native_id()
+        while not (connection.orphaned or self._is_to_end):
             in_round = rank.marks.read().announced > rank.marks.carried_out or self._owes_aborted
             is_alert = rank.stopping or in_round or rank.pending.is_due or self._reporter
             messages = connection.wait(TICK if is_alert else self._monitor.interval)
@@ -60,11 +62,17 @@ class Watchdog:
             if has_run:
                 collector.delay(False)
         collector.delay(gpu_work.has_cuda())
-        self._orphan = Orphan(rank)
-        while True:
+        while not self._is_to_end:
+            self._orphan = self._orphan or Orphan(rank)
             time.sleep(TICK)
             self._follow_round()
             self._tick()
+
+    def end(self) -> None:
+        """Return when the kernel has no such thread any more."""
+        self._is_to_end, deadline = True, time.monotonic() + self._rank.spec.shutdown_timeout
+        while process.stat(self._thread) and time.monotonic() < deadline:
+            time.sleep(0.005)
 
     def _obey(self, message: object) -> None:
         rank = self._rank

@@ -33,7 +33,7 @@ def finish_users_work(rank: CurrentRank, failed: bool) -> None:
         if rank.would_be_dead:
             _limit_queue_flushes(util)
         if rank.would_be_dead and not rank.spec.signals_groups:
-            util.Finalize(None, _forget_children, exitpriority=0)  # just before they are joined
+            util.Finalize(None, _forget_children, (rank,), exitpriority=0)  # just before the joins
     pending = rank.pending
     for step in steps:
         wait_for_saves(rank, failed)
@@ -47,10 +47,12 @@ def finish_users_work(rank: CurrentRank, failed: bool) -> None:
     threading._shutdown = lambda: None  # type: ignore[attr-defined]
 
 
-def _forget_children() -> None:
+def _forget_children(rank: CurrentRank) -> None:
     """They have had no signal. Those of torch's spawn get one when their parent has died."""
     children = sys.modules["multiprocessing.process"]._children
-    children -= {each for each in children if not each.daemon}
+    awaited = {each for each in children if not each.daemon}
+    children -= awaited
+    rank.leaves_children = bool(awaited)
 
 
 def _limit_queue_flushes(util: Any) -> None:

@@ -157,8 +157,9 @@ def test_a_shell_that_kills_only_its_monitor_does_not_cost_the_save(spawn):
     assert (job.end(STOPPING), told(job)) == (143, SAVED), job
 
 
-def test_the_ranks_of_a_nested_spawn_get_the_signal_once(launch, entry):
-    job = launch(entry, "habits.spawns_trainers_with_handlers").wait_for("ready", 1)
+@pytest.mark.parametrize("how", ["with_handlers", "on_a_busy_core"])
+def test_the_ranks_of_a_nested_spawn_get_the_signal_once(launch, entry, how):
+    job = launch(entry, f"habits.spawns_trainers_{how}").wait_for("ready", 1)
     assert (job.end(STOPPING), told(job)) == (1, SAVED), job
 
 

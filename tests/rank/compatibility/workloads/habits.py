@@ -416,6 +416,19 @@ def spawns_trainers_with_handlers():
     mp.start_processes(trainer, start_method="fork")
 
 
+@peer_fails
+def spawns_trainers_on_a_busy_core():
+    """Any other thread of the rank dies last."""
+    import torch.multiprocessing as mp
+
+    for each in map(int, os.listdir("/proc/self/task")):
+        os.sched_setaffinity(each, [min(os.sched_getaffinity(0))])
+        if each != os.getpid():
+            os.sched_setscheduler(each, os.SCHED_BATCH, os.sched_param(0))
+            os.setpriority(os.PRIO_PROCESS, each, 10)
+    mp.start_processes(trainer, start_method="fork")
+
+
 def waits_to_be_stopped(rank):
     work()
 
