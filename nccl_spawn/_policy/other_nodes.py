@@ -91,6 +91,7 @@ def share(state: State, now: float) -> Result:
         still=standstill.is_still(state),
         has_begun=any(rank.has_begun for rank in state.ranks),
         has_timed_out=not state.stop and stops.is_past_timeout(state, now),
+        is_for_a_failure=state.has_failed_first,
         wanted=state.picture.wanted,
         gentle=state.picture.gentle,
         pictured=state.picture.served,

@@ -268,6 +268,7 @@ class NodeView(NamedTuple):
     still: bool = False  # it is at a standstill
     has_begun: bool = False  # one of its ranks has
     has_timed_out: bool = False
+    is_for_a_failure: bool = False  # its stop, and that failure is its own
     wanted: int = 0  # the last picture that it has asked for
     gentle: bool = False  # that is for a stall
     pictured: int = 0  # the last for which it has given its part
@@ -428,6 +429,11 @@ class State(NamedTuple):
     def is_shown_by_worlds(self) -> bool:
         """Whether what we have launched are only wrappers, of which there is nothing to say."""
         return bool(self.live_worlds) and not any(rank.joined for rank in self.ranks)
+
+    @property
+    def has_failed_first(self) -> bool:
+        """Before any stop. A node whose last rank has failed begins none of its own."""
+        return self.failed_at is not None and (not self.stop or self.failed_at <= self.stop.at)
 
     @property
     def is_whole(self) -> bool:

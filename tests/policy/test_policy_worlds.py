@@ -6,10 +6,10 @@ import pytest
 
 from nccl_spawn._policy import actions as a
 from nccl_spawn._policy import events as e
-from nccl_spawn._policy.state import Death
+from nccl_spawn._policy.state import Death, NodeView
 from nccl_spawn._protocol import messages as m
 
-from story import BOOM, Story, exits
+from story import BOOM, Story, exits, node_ends
 
 SHELLS = {"watchdogs": False, "signals_groups": True}
 WRAP = {"watchdogs": False, "wraps": True, "nprocs": 1}
@@ -125,6 +125,29 @@ def test_a_failure_that_the_command_had_outlived_is_not_the_cause_of_a_later_sto
     failed = [*within(2, 1, m.Ended(BOOM._replace(at=2))), dies(2, 1), dies(2, 0, -SIGKILL)]
     story = Story([*two_ranks(), *failed, (9, e.Signalled(SIGINT)), exits(10, 0, 2)], **WRAP)
     assert (story.outcome.cause.kind, story.outcome.exit_status) == ("signal", 130)
+
+
+@pytest.mark.parametrize(
+    ("exit_at", "is_its_failure", "is_told"), [(4, False, True), (6, True, True), (6, False, False)]
+)
+def test_word_of_a_stop_excuses_a_rank_only_if_no_failure_began_that(
+    exit_at, is_its_failure, is_told
+):
+    """The other node may answer our wrapper's exit before we have swept, or fail sooner."""
+    failed = [*within(2, 0, m.Joined(), m.Ended(BOOM._replace(at=2))), dies(2, 0, 1)]
+    stops = 4.5, e.NodeSaid(1, NodeView(SIGTERM, is_for_a_failure=is_its_failure))
+    events = [knocks(1, 100, 0), *failed, exits(exit_at, 0, 1), stops, node_ends(9, stop=SIGTERM)]
+    story = Story(events, nprocs=1, nodes=2, sweep=1, **SHELLS)
+    assert (BOOM.summary in [each.summary for each in story.outcome.failures]) == is_told
+
+
+def test_a_node_tells_whether_its_stop_is_for_a_failure():
+    def told(*events):
+        shared = Story(events, 4, nodes=2, **SHELLS).of_kind(a.Share)
+        return shared[-1].view.is_for_a_failure
+
+    assert told(exits(1, 0, 1), (2, e.Signalled(SIGTERM)))
+    assert not told((1, e.Signalled(SIGTERM)), exits(2, 0, 1))
 
 
 def test_ranks_that_a_successful_command_has_left_behind_do_not_keep_the_job():

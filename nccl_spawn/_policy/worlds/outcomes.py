@@ -33,13 +33,19 @@ def of_job(job: State, launched: Outcome, now: float) -> Outcome:
 def _ends(job: State, world: State, now: float) -> tuple[RankEnd, ...]:
     """A failure that the job had outlived when it was stopped is not its cause."""
     ends = blame.judge_all(world._replace(epoch=job.epoch), now)
-    is_stopped = job.stop and job.stop.reason != "failure"
+    is_stopped = job.stop and not _is_stopped_for_a_failure(job)
     since = job.monotonic(job.stop.at) - blame.SAME_SIGNAL if job.stop and is_stopped else 0
     pairs = zip(world.ranks, ends, strict=True)
     ends = tuple(
         _excused(end) if rank.death and rank.died_at < since else end for rank, end in pairs
     )
     return tuple(sorted(ends, key=lambda end: end.rank))
+
+
+def _is_stopped_for_a_failure(job: State) -> bool:
+    is_remote = job.stop is not None and job.stop.reason == "remote"
+    is_anothers = is_remote and any(view.is_for_a_failure for view in job.others.values())
+    return job.has_failed_first or is_anothers
 
 
 def _excused(end: RankEnd) -> RankEnd:
