@@ -89,8 +89,8 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         parting=_parting(state, rank),
         left_at=rank.left.at + state.epoch if rank.left else 0.0,
         found=found.frames if found else (),
-        was_waiting=bool(found and found.is_waiting),
-        was_aborted_in_a_wait=code == -SIGABRT and bool(rank.wait_number),
+        was_waiting=bool(rank.wait_number if code == -SIGABRT else found and found.is_waiting),
+        wait_before_abort=rank.last_wait if code == -SIGABRT else None,
     )
 
 

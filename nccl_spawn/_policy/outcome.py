@@ -61,8 +61,8 @@ class RankEnd(NamedTuple):
     parting: Sighting | None = None  # how far it had got when it ended its groups
     left_at: float = 0.0  # when that was
     found: tuple[Frame, ...] = ()  # where it was when a failure began the stop
-    was_waiting: bool = False  # for its peers, then
-    was_aborted_in_a_wait: bool = False  # by SIGABRT
+    was_waiting: bool = False  # for its peers: then, or at its SIGABRT
+    wait_before_abort: Sighting | None = None  # its last on NCCL, if SIGABRT has ended it
     is_hidden: bool = False  # its wrapper has exited with 0
 
 

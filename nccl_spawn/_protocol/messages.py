@@ -276,7 +276,7 @@ class Left(NamedTuple):
 
 @record
 class Pulse(NamedTuple):
-    """Sent when a wait begins, and within 20 s of its end, or before an answer.
+    """Sent when a wait begins, and when it ends.
 
     With a hang timeout it is also sent every PULSE_EVERY while operations begin and end.
     """
@@ -285,6 +285,7 @@ class Pulse(NamedTuple):
     wait_number: int = 0  # numbers the waits of the main thread, from 1. 0: it is not blocked
     blocked: float = 0.0  # seconds
     where: str = ""
+    asked: Sighting | None = None  # of NCCL, by then. It has only the counts
 
 
 @record

@@ -93,11 +93,7 @@ def show_latecomers(outcome: Outcome, console: Console) -> None:
 def _timed_out(outcome: Outcome) -> str:
     first = outcome.failures[0]
     [late] = (each for each in outcome.ranks if each.rank == outcome.latecomers[0])
-    how = (
-        "was aborted, likely at its group's timeout,"
-        if first.was_aborted_in_a_wait
-        else "timed out"
-    )
+    how = "was aborted, likely at its group's timeout," if first.wait_before_abort else "timed out"
     which = "which" if len(outcome.latecomers) == 1 else f"of which rank {late.rank}"
     place = wording.printable(frames.where(late.found))
     return (

@@ -24,12 +24,13 @@ def on_message(state: State, index: int, message: object, now: float) -> State:
             rank = rank._replace(has_begun=True, joined=True, left=None, moved_at=now + _UNHEARD)
         case m.Left():
             rank = rank._replace(left=message, moved_at=now)
-        case m.Pulse(idle, wait_number, blocked, where):
+        case m.Pulse(idle, wait_number, blocked, where, asked):
             if wait_number != rank.wait_number:
                 rank = rank._replace(
                     wait_number=wait_number, seen=m.Seen(), is_steady=False, looks=0
                 )
                 rank = rank._replace(blocked_since=now - blocked, blocked_at=where)
+                rank = rank._replace(last_wait=asked or rank.last_wait)
             if wait_number and not rank.has_begun:  # in init_process_group
                 rank = rank._replace(has_begun=True, began_at=now - blocked)
             rank = rank._replace(moved_at=now + _UNHEARD if idle is None else now - idle)

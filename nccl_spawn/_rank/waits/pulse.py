@@ -19,7 +19,6 @@ from .sampling import Sampler
 
 # Beats and reports fall on multiples of these, so that the supervisor wakes once for all ranks.
 _BEAT, _QUICK_BEAT = 1.0, 0.5
-_CATCH_UP = 20.0
 _BLOCKED_AFTER = 1.4
 _THREADS_SHOWN = 32
 _RATE_OVER = 10.0
@@ -38,7 +37,7 @@ class Monitor:
         self._due = self._moved_at = self._ran_at = 0.0
         self._wait_number = 0  # counts the times that the main thread has been found blocked
         self.is_still = False  # it has run no Python between the last two looks
-        self.is_blocked = self._is_looked_at = self._polls = False
+        self.is_blocked = self._polls = False
         self._pace, self._spins = Pace(), (0, False)  # the latter in that wait
         self._said, self._said_at, self._said_move = Pulse(), 0.0, 0.0
         self._totals: deque[tuple[float, int]] = deque()
@@ -121,11 +120,9 @@ class Monitor:
         pulse = Pulse(
             idle if limit and idle >= limit / 2 else None, self._wait_number * self.is_blocked
         )
-        is_stale = self._is_looked_at or wall // _CATCH_UP > self._said_at // _CATCH_UP
         has_moved = bool(limit) and self._moved_at > self._said_move
         news = (
-            pulse.wait_number != said.wait_number
-            and (is_asked or is_stale or not said.wait_number),
+            pulse.wait_number != said.wait_number,
             (pulse.idle is None) != (said.idle is None),
             has_moved and (is_asked or wall // PULSE_EVERY > self._said_at // PULSE_EVERY),
         )
@@ -133,9 +130,8 @@ class Monitor:
             return
         if self.is_blocked:
             where = frames.where(frames.stack_of(blocking.main_frame(self._rank)))
-            pulse = pulse._replace(blocked=now - self._ran_at, where=where)
+            pulse = pulse._replace(blocked=now - self._ran_at, where=where, asked=queued.on_nccl())
         if self._rank.send(pulse, wait=False):
-            self._is_looked_at &= pulse.wait_number == said.wait_number
             self._said, self._said_at, self._said_move = pulse, wall, self._moved_at
 
     def _leave_pace(self, now: float, wall: float) -> None:
@@ -179,7 +175,7 @@ class Monitor:
 
     def seen(self) -> Seen:
         self.beat(is_asked=True)
-        rank, self._is_looked_at = self._rank, self.is_blocked
+        rank = self._rank
         if self.is_blocked and rank.torch_lock.acquire(False):
             try:
                 with suppress(Exception):

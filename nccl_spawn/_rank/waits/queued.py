@@ -83,6 +83,14 @@ def last_words(rank: CurrentRank) -> Sighting:
     return sighting._replace(operations=last, behind=tuple(behind), members=queue.members)
 
 
+def on_nccl() -> Sighting | None:
+    """Only the counts, which are cheap to take."""
+    queue = _Queue(seat := communicators.own_seat() or 0, {}, None)
+    counts = {key: count for key, count in queue.counts.items() if key.backend == "nccl"}
+    messages = {route: count for route, count in queue.messages.items() if route[0] in counts}
+    return Sighting(seat, counts, messages) if counts else None
+
+
 def small_groups() -> dict[GroupKey, tuple[int, ...]]:
     """The members of the newest."""
     books = [book for book in ledger.books() if len(book.seats) <= _SMALL_GROUP][-_SMALL_GROUP:]

@@ -1,7 +1,7 @@
 """Hangs that cannot be proven are explained all the same, and work is left in peace."""
 
 import re
-from signal import SIGINT
+from signal import SIGABRT, SIGINT, SIGURG
 
 import pytest
 
@@ -152,8 +152,24 @@ def test_after_a_groups_timeout_the_awaited_rank_is_the_cause(launch, backend, e
     assert job.end() in (1, 134), job
     last = job.err.rpartition("nccl_spawn: ")[2]
     assert "# too slow" in last and job.report["cause"]["rank"] == 2, job
-    assert backend["JOB_BACKEND"] == "nccl" or "while it waited for rank 2, which was at" in last
+    assert "while it waited for rank 2, which was at" in last
     assert job.report["ranks"][2]["stack"]
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(("how", "cause"), [("all_reduce", 1), ("recv", 1), ("comes", 0)])
+def test_an_abort_after_a_wait_is_the_fault_of_a_rank_that_never_came(launch, sim, how, cause):
+    """torch ends the wait first, and may take its time to end the process."""
+    if TORCH >= (2, 16):
+        pytest.skip("nccl2 raises no SIGABRT")
+    env = {**sim, "JOB_BACKEND": "nccl", "JOB_HOW": how, "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
+    env["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "100"
+    job = launch("cli", "standstills.goes_on_after_a_wait", 3, env=env).wait_for("went on", 3)
+    job.signal(SIGURG)  # so the supervisor knows that the wait is over
+    job.wait_for_output("in goes_on_after_a_wait")
+    job.signal(SIGABRT, job.rank_pid(0))
+    assert (job.end(STOPPING), job.report["cause"]["rank"]) == (134, cause), job
+    assert ("while it waited for rank 1, which" in job.err) == (cause == 1)
 
 
 REPORTED = [

@@ -203,6 +203,26 @@ def outlasts_the_groups_timeout(rank):
     idle() if rank == 3 else ddp.total(group)
 
 
+def goes_on_after_a_wait(rank):
+    """Rank 1 comes late, or the group's timeout ends rank 0's wait. Rank 2 is not awaited."""
+    ddp.init()
+    group = dist.new_group([0, 1], timedelta(seconds=8))
+    if rank < 2:
+        ddp.total(group)
+        for each in (0, 1):  # which connects them
+            (dist.recv if each == rank else dist.send)(ddp.one(), 1 - rank, group)
+    if rank == 0 and HOW == "recv":
+        dist.recv(tensor := ddp.one(), 1, group)
+        tensor.item()
+    elif rank == 0:
+        ddp.total(group)
+    elif rank == 1 and HOW == "comes":
+        time.sleep(4)
+        ddp.total(group)
+    emit("went on")
+    idle()
+
+
 def reduce():
     dist.all_reduce(torch.ones(1))
 
