@@ -7,7 +7,7 @@ from ..._protocol.messages import Joined
 from ..._system import descriptors
 from .. import current
 from ..groups import communicators, sockets
-from . import gpu_reads, native_messages, other_aborts
+from . import error_handling, gpu_reads, native_messages, other_aborts
 
 
 def install(c10d: Any) -> None:
@@ -24,6 +24,7 @@ def install(c10d: Any) -> None:
             rank.pending.on_recovery()
             rank.marks.on_recovery()
             gpu_reads.uninstall()
+        error_handling.choose(c10d, str(args[3] if len(args) > 3 else kwargs.get("backend")))
         before = descriptors.listed()
         made = make(*args, **kwargs)
         if name := c10d._world.pg_names.get(made[0]):

@@ -2,13 +2,14 @@
 
 import pytest
 
-from harness import STOPPING, hardware
+from harness import ENTRIES, STOPPING, hardware
 from harness.faults import release
 from harness.marks import TORCH, needs_backend
 
 GUARDED = ["torch.save", "legacy", "safetensors", "dcp"]
 ALL = [*GUARDED, "buffer", "pickle", "numpy.npy", "item", "tolist"]
 NCCL2 = "nccl2" if (2, 14) <= TORCH < (2, 16) else "nccl"
+LEGACY = "nccl-legacy" if TORCH == (2, 15) else "nccl"
 
 
 def cases(*hows):
@@ -86,13 +87,37 @@ def test_the_scripts_own_abort_gives_its_neighbour_no_wrong_value(launch, nccl, 
 @pytest.mark.parametrize("how", ["network error", "timeout"])
 def test_nor_does_an_abort_that_torch_makes(launch, nccl, how):
     needs_backend("nccl2")
-    if how == "timeout" and TORCH < (2, 16):
+    if how == "timeout" and TORCH < (2, 15):
         pytest.skip("this nccl2 gives no warning of that abort")
     env = {**nccl, "JOB_HOW": how, "JOB_BACKEND": NCCL2, "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
     job = launch("cli", "wrong_values.is_aborted_by_torch", 3, env=env)
     assert job.end() != 0, job
     assert (job.events("saved"), job.ranks("finally")) == ([], [0, 1, 2][how != "timeout" :]), job
     assert how == "timeout" or job.report["cause"]["rank"] == 0, job
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(
+    ("entry", "backend", "how"),
+    [("cli", LEGACY, "torch.save"), ("start", NCCL2, "pickle"), ("wrap", "nccl", "torch.save")],
+)
+def test_a_groups_timeout_leaves_the_old_files(launch, nccl, entry, backend, how):
+    """With a 1, which torchrun and many scripts set, torch ends the waits before it crashes."""
+    env = {**nccl, "JOB_HOW": how, "JOB_BACKEND": backend}
+    env["NCCL_ASYNC_ERROR_HANDLING"] = "1" if entry == "start" else None
+    env["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "100"
+    job = launch(entry, "wrong_values.saves_until_a_timeout", 3, env=env)
+    assert job.end() != 0, job
+    assert [each.read_bytes() for each in job.folder.glob("last?")] == [b"old"] * 3, job
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_network_error_leaves_the_survivors_their_finally(launch, nccl, entry):
+    env = {**nccl, "JOB_HOW": "network error", "JOB_BACKEND": "nccl"}
+    job = launch(entry, "wrong_values.is_aborted_by_torch", 3, env=env)
+    assert job.end() != 0, job
+    assert (job.events("saved"), job.ranks("finally")) == ([], [1, 2]), job
 
 
 @pytest.mark.sim

@@ -261,3 +261,12 @@ def tells_its_contexts(rank):
     finally:
         time.sleep(2 * rank)  # the abort goes on after it has freed the read
         emit("contexts", before=before, after=contexts())
+
+
+def saves_until_a_timeout(rank):
+    """Rank 0 is absent. Only rank 1 has a short timeout, and rank 2 is next in the ring."""
+    ddp.init()
+    group = dist.new_group(timeout=timedelta(seconds=8 if rank == 1 else 200))
+    Path(f"last{rank}").write_text("old")
+    ddp.total(group)
+    events.idle() if rank == 0 else WRITERS[HOW](ddp.queue(group), f"last{rank}")
