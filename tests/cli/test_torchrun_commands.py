@@ -145,7 +145,8 @@ def test_numa_binding_with_no_gpu_warns_and_runs(cli):
 def test_lines_are_duplicated_by_their_filters(spawn, write, launcher):
     if TORCH < (2, 13) and launcher == TORCHRUN:
         pytest.skip("follows the torchrun of torch 2.13 and later")
-    script = write("import sys; print('loss 1\\nother\\na,b'); print('loss 2', file=sys.stderr)")
+    # One write each, since torchrun may filter half a line.
+    script = write(r"import os; os.write(1, b'loss 1\nother\na,b\n'); os.write(2, b'loss 2\n')")
     flags = ["--duplicate-stdout-filters=loss,a,,b", "--duplicate_stderr_filters=nothing"]
     job = spawn([*launcher, "--standalone", "--tee=3", "--log-dir=logs", *flags, script])
     assert job.end() == 0, job
