@@ -64,6 +64,7 @@ class PendingException:
         self._interrupt = False
         self._exit = False  # NCCL was aborted, and the main thread has not been told
         self._wrong_read = False  # it was blocked in a read of the GPU then
+        self._held: BaseException | None = None  # a handler of the user's raised it in our code
         self._postponed = postponing.Postponed(watch_return, self.deliver)
         self._has_raised = self._has_failed = False
         self._handlers_left = 0  # of the user's: those that are running, or have raised
@@ -74,7 +75,8 @@ class PendingException:
 
     @property
     def is_due(self) -> bool:
-        return self._interrupt or self._exit or self._wrong_read or bool(self._postponed.steps)
+        is_users = bool(self._postponed.steps) or self._held is not None
+        return self._interrupt or self._exit or self._wrong_read or is_users
 
     @property
     def has_stopped(self) -> bool:
@@ -123,6 +125,12 @@ class PendingException:
         self._send(Taken(signum, ours=False, at=time.monotonic()))
         if self._exit:
             self.deliver(frame)
+        if self.shielded:  # it would take the place of the rank's error, and skip our teardown
+            try:
+                handler()
+            except BaseException as error:
+                self._held = error
+            return
         is_first = not (self.is_late or self._postponed.steps)
         if (call := in_progress.on_main_thread(frame) if is_first else None) is None:
             handler()
@@ -193,7 +201,7 @@ class PendingException:
 
     def on_end(self, failed: bool) -> None:
         """After a failure its exit handlers are its clean-up, which a stop does not cut short."""
-        self._has_failed = failed
+        self._has_failed, self._held = failed, None
         self._interrupt = self._exit = self._wrong_read = False
 
     def deliver(self, frame: FrameType | None = None) -> None:
@@ -206,6 +214,9 @@ class PendingException:
         was_reading, self._wrong_read = self._wrong_read, False
         if self.shielded or self.is_over():
             return
+        held, self._held = self._held, None
+        if held is not None:
+            raise held
         if self.is_due and not was_reading and self._waits_for_call(frame):
             return
         self._postponed.run_steps()

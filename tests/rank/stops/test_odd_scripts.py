@@ -227,3 +227,22 @@ def test_a_stop_in_code_that_a_library_has_generated_is_no_error(spawn, write):
     job = spawn([*CLI, write(script, "site-packages/tool.py")]).wait_for_output("ready")
     job.signal(SIGTERM)
     assert (job.end(STOPPING), job.err) == (143, "nccl_spawn: stopped by SIGTERM\n"), job
+
+
+def test_a_handler_that_exits_while_we_end_the_rank_does_not_hide_its_error(cli):
+    """As when ranks fail together, and the first one's stop reaches the second."""
+    job = cli(
+        """
+        import signal, sys, events
+        signal.signal(signal.SIGTERM, lambda *_: (events.emit("handled"), sys.exit()))
+        def at_the_moment(frame, event, _):
+            if frame.f_code.co_name == "_report":
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGTERM)
+        sys.setprofile(at_the_moment)
+        raise KeyError("the cause")
+    """,
+        "--nproc-per-node=1",
+    )
+    assert (job.end(), job.ranks("handled")) == (1, [0]), job
+    assert "KeyError: 'the cause'" in job.err, job
