@@ -19,6 +19,7 @@ SANDBOXED = "JOB_ALONE_IN_SANDBOX" in os.environ and os.getpid() == 1  # see kee
 INHERITED_PATH = os.environ.get("PYTHONPATH")  # where the package is, if it is not installed
 # Lines that come and go with the machine's resolver and its load.
 NOISE = ["hostname of the client socket", "waiting for the other nodes"]
+NANOBIND = r"(nanobind: | - leaked | - \.\.\. skipped).*\n|See \S+refleaks\.html"
 STAMP = r" \[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?: \S+)?\](?=\n)"
 STRAGGLER = r"nccl_spawn: the other ranks wait [^\n]*\n"
 STANDSTILL = r"(?s)nccl_spawn: standstill: .*?The job is left as it is\.\n"
@@ -102,9 +103,10 @@ class Job:
     @property
     def err(self):
         """Without our times, or those two, which a busy machine can bring about."""
-        lines = re.sub(f"{STANDSTILL}|{STRAGGLER}|{STAMP}", "", self._read("err")).splitlines(
-            keepends=True
-        )
+        text = re.sub(f"{STANDSTILL}|{STRAGGLER}|{STAMP}", "", self._read("err"))
+        if self._warm:  # its forks unload no modules
+            text = re.sub(NANOBIND, "", text)
+        lines = text.splitlines(keepends=True)
         return "".join(line for line in lines if not any(text in line for text in NOISE))
 
     @property

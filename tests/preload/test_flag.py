@@ -1,6 +1,6 @@
 """--preload."""
 
-from signal import SIGINT, SIGKILL
+from signal import SIGINT, SIGKILL, SIGTERM
 
 import pytest
 
@@ -168,3 +168,13 @@ def test_timing_the_imports_leaves_a_lazy_module_unloaded(cli, write):
     """
     job = cli(script, "--max-restarts=1")
     assert (job.end(), job.out) == (0, ""), job
+
+
+@pytest.mark.sim
+@pytest.mark.cold
+@pytest.mark.parametrize("flags", [[], ["--preload=torch,torch._dynamo"]])
+def test_triton_reports_no_leaks_at_the_exit(cli, flags):
+    """It can fail only where Triton is built with nanobind, as with torch 2.16."""
+    job = cli("import torch._dynamo, events; events.emit('ready'); events.idle()", *flags)
+    job.wait_for("ready").signal(SIGTERM)
+    assert (job.end(STOPPING), "leaked" in job.err) == (143, False), job

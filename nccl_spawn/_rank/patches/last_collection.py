@@ -60,6 +60,9 @@ def _has_finalizers() -> bool:
     """Among the objects that are not frozen."""
     objects = gc.get_objects()
     kinds = {id(kind): kind for kind in map(type, objects)}  # a metaclass may refuse a hash
+    # nanobind, as in Triton, prints dozens of lines on what has not been freed.
+    if any(kind.__name__ == "nb_func" for kind in kinds.values()):
+        return True
     bases = (base for kind in kinds.values() for base in kind.__mro__)
     if any(type(vars(base).get("__del__")) is FunctionType for base in bases):
         return True
