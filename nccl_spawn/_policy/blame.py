@@ -90,7 +90,7 @@ def _judge(state: State, index: int, now: float) -> RankEnd:
         left_at=rank.left.at + state.epoch if rank.left else 0.0,
         found=found.frames if found else (),
         was_waiting=bool(rank.wait_number if code == -SIGABRT else found and found.is_waiting),
-        wait_before_abort=rank.last_wait if code == -SIGABRT else None,
+        wait_before_abort=rank.last_wait if code == -SIGABRT or rank.is_aborted_by_torch else None,
     )
 
 

@@ -62,7 +62,9 @@ class RankEnd(NamedTuple):
     left_at: float = 0.0  # when that was
     found: tuple[Frame, ...] = ()  # where it was when a failure began the stop
     was_waiting: bool = False  # for its peers: then, or at its SIGABRT
-    wait_before_abort: Sighting | None = None  # its last on NCCL, if SIGABRT has ended it
+    wait_before_abort: Sighting | None = (
+        None  # its last on NCCL, if SIGABRT or torch's abort has ended it
+    )
     is_hidden: bool = False  # its wrapper has exited with 0
 
 

@@ -74,6 +74,7 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
             return _stop_for_rank(state, index, signum, now)
         case m.WantsAbort(reason):
             asking = state.ranks[index]._replace(wants_abort=m.Why(reason, state.number(index)))
+            asking = asking._replace(is_aborted_by_torch=reason == "failed")
             return state.with_rank(index, asking), ()
         case m.Tally():
             rank = before._replace(tallies=(*before.tallies, message)[-stragglers.KEPT :])

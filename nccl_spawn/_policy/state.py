@@ -158,6 +158,7 @@ class RankState(NamedTuple):
     blocked_since: float = 0.0
     blocked_at: str = ""
     last_wait: Sighting | None = None  # as Pulse has it, also when that wait is over
+    is_aborted_by_torch: bool = False  # its NCCL, since it last made a default group
     stalled_wait: int = -1  # the last that has lasted long enough to be a stall
     looks: int = 0  # in this wait
     looked_at: float = 0.0

@@ -22,6 +22,7 @@ def on_message(state: State, index: int, message: object, now: float) -> State:
     match message:
         case m.Joined():
             rank = rank._replace(has_begun=True, joined=True, left=None, moved_at=now + _UNHEARD)
+            rank = rank._replace(is_aborted_by_torch=False)
         case m.Left():
             rank = rank._replace(left=message, moved_at=now)
         case m.Pulse(idle, wait_number, blocked, where, asked):

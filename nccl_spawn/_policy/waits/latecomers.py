@@ -35,7 +35,7 @@ def explain(outcome: Outcome) -> Outcome:
 
 
 def _has_timed_out(rank: RankEnd) -> bool:
-    """On NCCL, torch's watchdog aborts the process."""
+    """On NCCL, torch's watchdog aborts the process, or the communicator first."""
     has_raised = rank.blame == Blame.COMMUNICATION and re.search(_TIMED_OUT, rank.summary)
     return bool(has_raised or rank.wait_before_abort)
 

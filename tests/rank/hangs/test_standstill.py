@@ -145,8 +145,6 @@ def test_ctrl_c_during_start_up_is_quick_and_prints_no_native_frames(launch, how
 
 @pytest.mark.parametrize(("entry", "how"), [("cli", ""), long("cli", "handler"), long("start", "")])
 def test_after_a_groups_timeout_the_awaited_rank_is_the_cause(launch, backend, entry, how):
-    if backend["JOB_BACKEND"] == "nccl" and TORCH >= (2, 16):
-        pytest.skip("nccl2 raises no SIGABRT")
     env = {**backend, "JOB_HOW": how, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
     job = launch(entry, "standstills.outlasts_the_groups_timeout", 4, env=env)
     assert job.end() in (1, 134), job
@@ -160,8 +158,8 @@ def test_after_a_groups_timeout_the_awaited_rank_is_the_cause(launch, backend, e
 @pytest.mark.parametrize(("how", "cause"), [("all_reduce", 1), ("recv", 1), ("comes", 0)])
 def test_an_abort_after_a_wait_is_the_fault_of_a_rank_that_never_came(launch, sim, how, cause):
     """torch ends the wait first, and may take its time to end the process."""
-    if TORCH >= (2, 16):
-        pytest.skip("nccl2 raises no SIGABRT")
+    if TORCH >= (2, 15):
+        pytest.skip("nccl2 warns us, so its abort gives no value")
     env = {**sim, "JOB_BACKEND": "nccl", "JOB_HOW": how, "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
     env["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "100"
     job = launch("cli", "standstills.goes_on_after_a_wait", 3, env=env).wait_for("went on", 3)
