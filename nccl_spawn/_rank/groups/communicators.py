@@ -27,6 +27,7 @@ aborted = False  # what aborted() answers
 spoiled = False  # NCCL work was outstanding at an abort, so tensors may be wrong
 miscounted: set[GroupKey] = set()
 _aborted_backends: dict[int, Any] = {}  # by id
+_given_up: dict[int, Any] = {}  # those whose kernels were told to end, or torch is about to
 _destroyed_now: set[int] = set()  # ids of backends
 _abort_threads: list[Flag] = []
 _abort_lock = thread.RLock()
@@ -165,7 +166,15 @@ def raw_status() -> list[bytes]:
     """What torch's own watchdog has seen end. With no entries asked for, this calls no CUDA."""
     native = sys.modules["torch"]._C._distributed_c10d
     dumps = (getattr(native, f"_dump_{name}_trace_json", None) for name in ("nccl", "fr"))
-    return [dump(False, True) if dump else b"{}" for dump in dumps]
+    return [*(dump(False, True) if dump else b"{}" for dump in dumps), _raw_nccl2_status()]
+
+
+def _raw_nccl2_status() -> bytes:
+    try:
+        native = sys.modules["torch"]._C._distributed_c10d
+        return bytes(native._dump_fr_trace_json(False, True, backend="nccl2"))
+    except (AttributeError, TypeError):
+        return b"{}"
 
 
 def nccl_status() -> dict[GroupKey, Status]:
@@ -184,11 +193,7 @@ def _nccl2_status() -> dict[GroupKey, Status]:
     """It numbers from 0, and messages among the collectives. A group with those is left out."""
     import json
 
-    try:
-        native = sys.modules["torch"]._C._distributed_c10d
-        dump = json.loads(native._dump_fr_trace_json(False, True, backend="nccl2"))
-    except (AttributeError, TypeError):
-        return {}
+    dump = json.loads(_raw_nccl2_status())
     listed = dump.get("pg_status", {}).items()
     named = {dump["pg_config"].get(at, {}).get("name"): _status(each, 1) for at, each in listed}
     on_nccl = ((key, n) for key, n in counts().items() if key.backend == "nccl")
@@ -246,6 +251,14 @@ def abort(targets: Iterable[Any]) -> None:
                 _abort_threads.append(unlisted(partial(_abort_one, backend)))
 
 
+def give_up(backend: Any) -> None:
+    _given_up[id(backend)] = backend
+
+
+def are_all_given_up() -> bool:
+    return all(id(each) in _given_up for each in backends(groups()) if kind(each) == "nccl")
+
+
 def keep_for_good(backend: Any) -> None:
     """After a network error torch's watchdog sleeps for a minute, and the destructor joins it."""
     import ctypes
@@ -268,6 +281,7 @@ def _abort_one(backend: Any) -> None:
         if hasattr(backend, name):
             with _waiting_outside_torch(backend), suppress(RuntimeError):
                 getattr(backend, name)()
+                give_up(backend)
             return
 
 

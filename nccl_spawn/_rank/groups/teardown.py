@@ -194,15 +194,22 @@ def _may_have_work(backends: list[Any], patience: float) -> bool:
     return False
 
 
-def before_torchs_abort() -> None:
-    """On torch's watchdog. Ours may be joining that, so wait only until the job knows."""
+def before_torchs_abort(backend: Any) -> None:
+    """On torch's watchdog, which our abort of that backend joins.
+
+    Wait until the job knows, and our other aborts are under way: torch's would wait for their
+    kernels, holding a lock that they need.
+    """
     rank = current.rank
     if rank is None or not communicators.live_nccl() or not gpu_work.is_stuck(DRAIN):
         return
-    deadline, before = time.monotonic() + _ABORT_WAIT, rank.marks.read().begun
+    deadline, before = time.monotonic() + _ABORT_WAIT, rank.marks.carried_out
     rank.pending.wants_abort = not rank.stopping
     rank.send(WantsAbort("failed"), wait=False)
-    while rank.marks.read().begun == before and time.monotonic() < deadline:
+    communicators.give_up(backend)
+    while time.monotonic() < deadline and not (
+        rank.marks.carried_out > before and communicators.are_all_given_up()
+    ):
         time.sleep(0.005)
     rank.marks.spoil()
     rank.pending.wants_abort = False

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from ..._system.pristine import thread
@@ -24,16 +24,16 @@ def announcing(original: Callable[..., Any]) -> Callable[..., Any]:
     return abort
 
 
-def _on_abort() -> None:
+def _on_abort(backend: Any) -> None:
     if thread.get_ident() not in _in_own_abort:
-        teardown.before_torchs_abort()
+        teardown.before_torchs_abort(backend)
 
 
 def install_for_group(group: Any) -> None:
     """nccl2 aborts by itself at a network error or a timeout, and a blocked read then returns."""
     for backend in communicators.live_nccl([group]):
         with suppress(AttributeError, RuntimeError):  # the older backend has no such hook
-            backend.register_abort_hook(communicators.ABORT_HOOK, _on_abort)
+            backend.register_abort_hook(communicators.ABORT_HOOK, partial(_on_abort, backend))
 
 
 def install(c10d: Any) -> None:

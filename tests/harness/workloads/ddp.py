@@ -27,6 +27,8 @@ kept = []
 def take_a_gpu():
     gpus = torch.cuda.device_count()
     torch.cuda.set_device(events.rank % gpus)
+    if "LOCAL_RANK" in os.environ:  # torch 2.16 binds a group to that GPU, and our nodes share them
+        os.environ["LOCAL_RANK"] = str(events.rank)
     if gpus < int(os.environ["WORLD_SIZE"]):  # NCCL refuses two ranks on one GPU of one host
         os.environ.update(NCCL_HOSTID=f"host{events.rank}", NCCL_NET="Socket")
     if size := int(os.environ.get("JOB_ALLOCATE", 0)):

@@ -6,7 +6,7 @@ from signal import SIGCONT, SIGINT, SIGSTOP, SIGTERM
 import pytest
 
 from harness import CLI, ROOT, STOPPING, command, workload_file
-from harness.marks import long, needs
+from harness.marks import TORCH, long, needs
 
 STOPS = {"NCCL_SPAWN_HANG_TIMEOUT": "200"}  # so only a proven deadlock can stop the job
 LINES = workload_file("hangs").read_text().splitlines()
@@ -48,6 +48,9 @@ DEADLOCKS = {
 def test_a_deadlock_is_proven_with_each_ranks_operation_line_and_peer(launch, backend, name):
     expected = DEADLOCKS[name]
     job = launch("cli", f"hangs.{name}", len(expected), env={**backend, **STOPS})
+    if (backend["JOB_BACKEND"], name) == ("nccl", "all_send") and TORCH >= (2, 15):
+        assert "may have buffered a send" in job.standstill()  # nccl2 does not say
+        return
     assert job.end() == 124, job
     assert (job.report["cause"]["kind"], job.report["cause"]["deadlock"]) == ("hang", True)
     assert waits(job) == expected

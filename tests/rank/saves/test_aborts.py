@@ -10,7 +10,7 @@ import pytest
 
 from harness import CLI, SHORT_GRACE, STOPPING, checkpoints
 from harness.faults import ctrl_c, kill_launcher, release
-from harness.marks import needs_backend
+from harness.marks import TORCH, needs_backend
 
 pytestmark = pytest.mark.sim
 
@@ -192,6 +192,8 @@ AS_VERSION = """
 
 @pytest.mark.cold
 def test_counts_that_batched_sends_have_raised_strand_nobody(spawn, write, ring):
+    if TORCH >= (2, 15):
+        pytest.skip("only the older backend can pose as torch 2.5's")
     job = spawn([*CLI, "--nproc-per-node=3", write(AS_VERSION)], env=ring).wait_for("ready", 3)
     job.signal_group(SIGINT)
     assert job.end(STOPPING) == 130

@@ -75,7 +75,8 @@ def late_to_the_call(rank):
     with ddp.group():
         step, line = ddp.total, "work.wait()"
         if ddp.BACKEND != "gloo":
-            line = "group.barrier(" if HOW == "cleans up" else ".item()"
+            barrier = "work.wait()" if torch.__version__ >= "2.15" else "group.barrier("
+            line = barrier if HOW == "cleans up" else ".item()"
         if "async" in HOW:
             line = "True).wait()"
         if "DDP" in HOW:
