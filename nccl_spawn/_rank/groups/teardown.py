@@ -15,12 +15,13 @@ from ..current import TICK, CurrentRank, warn
 from ..saves.threads import wait_for_saves
 from ..stop import freeing
 from ..stop.marking import DRAIN
-from ..waits import queued
+from ..waits import ledger, queued
 from . import communicators, gpu_work, sockets
 
 _ABORT_WAIT = 2.0
 # A destroy that the script did not ask for must not end its stores: a FileStore deletes its file.
 _kept_stores: list[Any] = []
+_kept_backends: list[Any] = []
 
 
 def destroy(group: Any, original: Callable[[], None]) -> None:
@@ -39,11 +40,20 @@ def destroy(group: Any, original: Callable[[], None]) -> None:
             _drain(rank)
         if whole:
             gpu_work.free_graphs()
+        if rank.stopping or rank.pending.has_had_signal:
+            _keep_ddps_backends(communicators.groups() if whole else [group])
         _close(communicators.groups() if whole else [group], original)
         if error is not None:
             rank.pending.after_destroy(error, rank.stopping)
     if thread.get_ident() == rank.main_thread:
         rank.pending.deliver()
+
+
+def _keep_ddps_backends(groups: list[Any]) -> None:
+    """Else the model ends them, holding the GIL, which an interrupted Gloo operation needs."""
+    keys = {book.key for book in ledger.books() if book.is_ddps and not book.is_nccl}
+    keyed = (each for group in groups for each in communicators.keys(group).items())
+    _kept_backends.extend(backend for key, backend in keyed if key in keys)
 
 
 @contextmanager

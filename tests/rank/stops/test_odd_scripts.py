@@ -246,3 +246,25 @@ def test_a_handler_that_exits_while_we_end_the_rank_does_not_hide_its_error(cli)
     )
     assert (job.end(), job.ranks("handled")) == (1, [0]), job
     assert "KeyError: 'the cause'" in job.err, job
+
+
+def test_a_model_that_outlives_its_group_does_not_hang_a_stop(cli):
+    """DDP would end the group holding the GIL, which Gloo's unfinished operation needs."""
+    job = cli("""
+        import events, torch, torch.distributed as dist
+        def train():
+            dist.init_process_group("gloo")
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+            try:
+                events.rank or dist.all_reduce(torch.ones(1), async_op=True)
+                events.emit("ready")
+                events.idle()
+            except KeyboardInterrupt:
+                events.rank and events.wait_for("destroyed")
+            dist.destroy_process_group()
+            events.emit("destroyed")
+        train()
+        events.emit("returned")
+    """)
+    job.wait_for("ready").signal_group(SIGINT)
+    assert (job.end(STOPPING), job.ranks("returned")) == (130, [0, 1]), job
