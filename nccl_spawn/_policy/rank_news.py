@@ -67,6 +67,8 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
     match message:
         case m.Heard(signum) if signum == SHOW:
             return pictures.take(state, "asked", now)
+        case m.Heard(signum) if signum == SIGINT and _is_another_ctrl_c(state, before, now):
+            return state, (Tell(index, m.Again()),)
         case m.Heard(signum) if signum in STOPS and signum not in before.handlers:
             if not (before.debugging and signum == SIGINT) and signum not in before.expected:
                 return _stop_for_rank(state, index, signum, now)
@@ -89,6 +91,14 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
         case m.Ended(failure) if failure:
             return _fail(state, before, now), ()
     return state, ()
+
+
+def _is_another_ctrl_c(state: State, rank: RankState, now: float) -> bool:
+    """Our handler acts once, since a stop's signal may come by several ways."""
+    if not state.stop or not rank.taken or SIGINT in rank.handlers or rank.debugging:
+        return False
+    since = state.stop.at if state.stop.binds else now
+    return state.rules.is_world and not rank.cooperates and stops.has_outlived_ctrl_c(rank, since)
 
 
 def _stop_for_rank(state: State, index: int, signum: int, now: float) -> Result:
@@ -139,9 +149,7 @@ def _record_work(rank: RankState, message: object, stopping: bool, now: float) -
         case m.Debugging(active):
             return rank._replace(debugging=active)
         case m.Progress():
-            waited = message.blocked, message.threads_blocked
-            main, threads = (None if each is None else now - each for each in waited)
-            return rank._replace(progress=message, waiting_since=main, threads_wait_since=threads)
+            return _record_progress(rank, message, stopping, now)
         case m.Stack():
             return rank._replace(asked=False)
         case m.Unwinding(None):  # it has recovered
@@ -162,3 +170,13 @@ def _record_work(rank: RankState, message: object, stopping: bool, now: float) -
         case m.Holding(nccl, store):
             return rank._replace(holds_nccl=nccl, holds_store=store)
     return rank
+
+
+def _record_progress(rank: RankState, report: m.Progress, stopping: bool, now: float) -> RankState:
+    sightings = rank.progress.sighting, report.sighting
+    before, after = (each and (each.counts, each.messages) for each in sightings)
+    if stopping and before != after:
+        rank = rank._replace(moved_at=now)
+    waited = report.blocked, report.threads_blocked
+    main, threads = (None if each is None else now - each for each in waited)
+    return rank._replace(progress=report, waiting_since=main, threads_wait_since=threads)

@@ -433,6 +433,11 @@ class State(NamedTuple):
         return bool(self.live_worlds) and not any(rank.joined for rank in self.ranks)
 
     @property
+    def is_bound_to_end(self) -> bool:
+        """After a world's own stop its ranks may go on, or hang, for good."""
+        return self.stop is not None and self.stop.binds
+
+    @property
     def has_failed_first(self) -> bool:
         """Before any stop. A node whose last rank has failed begins none of its own."""
         return self.failed_at is not None and (not self.stop or self.failed_at <= self.stop.at)

@@ -76,6 +76,11 @@ class Watch(NamedTuple):
 
 
 @record
+class Again(NamedTuple):
+    """The last SIGINT was no copy of the one that the rank has taken: raise for it too."""
+
+
+@record
 class Why(NamedTuple):
     """The reason for an abort or a cut."""
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from .._protocol.messages import (
     Abort,
     Aborted,
+    Again,
     Cut,
     Debugging,
     Inspect,
@@ -80,6 +81,8 @@ class Watchdog:
             rank.tell_place(blocking.main_frame(rank), self._monitor.is_blocked)
             rank.stopping = True
             self._on_stop()
+        elif isinstance(message, Again):
+            rank.pending.on_another_ctrl_c()
         elif isinstance(message, Late):
             call = in_progress.on_main_thread(blocking.main_frame(rank))
             if call and call.optimizer is None and rank.pending.is_due:
@@ -113,6 +116,7 @@ class Watchdog:
         if spec:
             rank.connection.take_step_counter()
             rank.marks.begin_anew()
+            rank.pending.on_next_group()
             rank.spec, rank.stopping, rank.level = spec, False, Level()
             self._monitor, self._reporter = pulse.Monitor(rank), None
         rank.has_reply = True

@@ -6,10 +6,11 @@ import pytest
 
 from nccl_spawn._policy import actions as a
 from nccl_spawn._policy import events as e
-from nccl_spawn._policy.state import Death, NodeView
+from nccl_spawn._policy.state import Death, NodeView, Use
 from nccl_spawn._protocol import messages as m
+from nccl_spawn._protocol.sightings import Sighting
 
-from story import BOOM, Story, exits, node_ends
+from story import BOOM, GLOO, Story, exits, node_ends, waiting
 
 SHELLS = {"watchdogs": False, "signals_groups": True}
 WRAP = {"watchdogs": False, "wraps": True, "nprocs": 1}
@@ -68,6 +69,55 @@ def test_its_signal_sets_a_deadline_only_for_a_rank_that_would_be_dead():
     story = Story([*two_ranks(), *handles, *signals], 60, **WRAP)
     assert [each for _, each in in_worlds(story, a.Kill)] == [a.Kill(1)]
     assert not story.of_kind(a.Send) and not in_worlds(story, a.Send)
+
+
+def interrupted(at, rank):
+    return within(at, rank, m.Heard(SIGINT), m.Taken(SIGINT, True), m.Raised(at))
+
+
+def reports(at, rank, count=0, **facts):
+    return within(at, rank, m.Progress(Sighting(rank, {GLOO: count}), **facts))
+
+
+def blocks(rank, since, until):
+    waits = m.Progress(waiting(rank), in_a_wait=True)
+    beats = (tick / 4 for tick in range(4 * since, 4 * until))
+    return [each for at in beats for each in within(at, rank, waits._replace(blocked=at - since))]
+
+
+def test_a_sigint_to_a_blocked_rank_alone_waits_for_its_peer_which_may_be_saving():
+    events = [*two_ranks((0, 1)), *within(2, 0, m.Heard(SIGINT)), *blocks(0, 2, 60)]
+    story = Story([*events, *reports(2, 1)], 60, **SHELLS)
+    assert {type(each.message) for _, each in in_worlds(story, a.Tell)} == {m.Whole, m.Watch}
+    assert not story.of_kind(a.Send) and not in_worlds(story, a.Send | a.Kill)
+
+
+def test_that_standstill_is_told():
+    rest = [(at, e.InWorld(1, e.Measured({}, {100: Use(0)}))) for at in range(3, 20)]
+    events = [*two_ranks((0, 1)), *within(2, 0, m.Heard(SIGINT)), *blocks(0, 2, 20), *rest]
+    assert [each.occasion for _, each in in_worlds(Story(events, 20, **SHELLS), a.Show)] == [
+        "standstill"
+    ]
+    steps = [each for at in range(3, 20) for each in reports(at, 1, count=at)]
+    assert not in_worlds(Story([*events, *steps], 20, **SHELLS), a.Show)
+
+
+def test_after_a_sigint_the_hang_timeout_counts_from_the_last_operation():
+    steps = [each for at in range(3, 40) for each in reports(at, 0, count=min(at, 20))]
+    story = Story([*two_ranks((0, 1)), *interrupted(2, 0), *steps], hang_timeout=10, **SHELLS)
+    [at] = [at for at, each in story.actions if isinstance(each, a.Begin)]
+    assert 30 <= at < 31
+
+
+@pytest.mark.parametrize(
+    ("stop", "copies", "again"),
+    [((), [2.2, 5, 5.2], [5]), ([5], [5.1, 8], [5.1]), ([2.2], [2.3, 8], [])],
+)
+def test_a_later_sigint_is_raised_again_but_no_copy_of_one(stop, copies, again):
+    heard = [each for at in copies for each in within(at, 0, m.Heard(SIGINT))]
+    stops = [(at, e.Signalled(SIGINT)) for at in stop]
+    story = Story([*two_ranks(), *interrupted(2, 0), *stops, *heard], 9, **WRAP)
+    assert [at for at, each in in_worlds(story, a.Tell) if each.message == m.Again()] == again
 
 
 def stopped_with(asked, *messages, **rules):

@@ -7,14 +7,17 @@ import shlex
 import shutil
 import subprocess
 import sys
-from signal import SIGKILL, SIGTERM, SIGURG
+import time
+from signal import SIGINT, SIGKILL, SIGTERM, SIGURG
 
 import psutil
 import pytest
 
+from nccl_spawn._policy.blame import SAME_SIGNAL
+
 from harness import CLI, JOBS, MAIN, ROOT, STOPPING, command, meeting
 from harness.faults import ctrl_c, sigterm, sigterm_ranks_first
-from harness.marks import long, needs
+from harness.marks import long, needs, peer
 
 LINUX = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 PYTHON = shlex.join([sys.executable, str(MAIN)])
@@ -166,6 +169,41 @@ def test_a_job_that_a_signal_to_one_rank_has_cut_short_is_no_success(below, wrap
     job.signal(SIGTERM, job.rank_pid(1))
     assert (job.end(STOPPING), job.ranks("saved")) == (143, [0, 1]), job
     assert job.err.endswith("stopped by SIGTERM, sent to rank 1\n")
+
+
+def interrupt_the_ranks_alone(job):
+    for rank in (0, 1):
+        job.signal(SIGINT, job.rank_pid(rank))
+
+
+@pytest.mark.parametrize("entry", ["shell", long("wrap"), peer("torchrun")])
+@pytest.mark.parametrize("stop", [sigterm, ctrl_c, interrupt_the_ranks_alone])
+def test_one_that_has_outlived_a_sigint_gets_the_next_signal(launch, entry, stop):
+    job = launch(entry, "wrapped.outlives_ctrl_c").wait_for("ready")
+    interrupt_the_ranks_alone(job)
+    job.wait_for("went on")
+    if entry != "torchrun":  # so we have heard of those
+        subprocess.check_output([*JOBS, "show", str(job.pid)])
+    time.sleep(2 * SAME_SIGNAL)
+    stop(job)
+    job.wait_for("saved").end(STOPPING)
+
+
+def test_so_it_does_in_its_next_group(below):
+    job = below("wrapped.outlives_ctrl_c", JOB_HOW="in a new group").wait_for("ready")
+    interrupt_the_ranks_alone(job)
+    ctrl_c(job.wait_for("went on"))
+    assert (job.end(STOPPING), job.ranks("saved")) == (130, [0, 1]), job
+
+
+@pytest.mark.waits
+def test_the_hang_timeout_holds_for_a_rank_that_cannot_take_its_sigint(below):
+    job = below("ddp.raises", flags=["--hang-timeout=30"]).wait_for("ready")
+    show = [*JOBS, "show", str(job.pid)]
+    job.until(lambda: "waits in all_reduce" in subprocess.check_output(show, text=True), "its wait")
+    job.signal(SIGINT, job.rank_pid(0))
+    assert (job.end(), job.ranks("finally")) == (124, [0, 1]), job
+    assert "rank 0 waits in all_reduce" in job.err
 
 
 def test_handlers_that_it_had_set_before_are_kept(below):

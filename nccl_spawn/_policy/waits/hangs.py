@@ -60,13 +60,18 @@ def parting(rank: RankState) -> Sighting | None:
 
 def is_watching(state: State) -> bool:
     is_placed = state.phase in ("running", "sweeping", "concluding")
-    return is_placed and not state.stop and not state.launching
+    return is_placed and not state.is_bound_to_end and not state.launching
+
+
+def has_pulses(state: State) -> bool:
+    """In any stop the ranks report Progress instead, and a deadlock is ended and not told."""
+    return is_watching(state) and not state.stop
 
 
 def _is_still(state: State) -> bool:
     ranks = state.ranks
     is_still = all(is_gone(rank) or (rank.wait_number and rank.answers) for rank in ranks)
-    return is_still and is_watching(state) and state.failed_at is None
+    return is_still and has_pulses(state) and state.failed_at is None
 
 
 def _next_look(rank: RankState) -> float | None:
@@ -86,7 +91,7 @@ def look(state: State, now: float) -> Result:
 
 
 def judge(state: State, now: float) -> Result:
-    if not is_watching(state):
+    if not has_pulses(state):
         return state, ()
     watch, own = state.watch, _own_standings(state, now)
     if [each[:2] for each in own] != [each[:2] for each in watch.own]:
@@ -123,7 +128,7 @@ def _judged(watch: HangWatch, others: dict[int, tuple[Standing, ...]], now: floa
 
 
 def untold_deadlock(state: State) -> Hang | None:
-    found = state.watch.deadlock if is_watching(state) else None
+    found = state.watch.deadlock if has_pulses(state) else None
     return found if found and (found.wait_numbers, found.gone) != state.watch.told else None
 
 
@@ -149,7 +154,7 @@ def is_past_hang_timeout(state: State, now: float) -> bool:
 
 
 def _stalls_at(state: State) -> dict[int, float]:
-    if not is_watching(state) or state.watch.deadlock:
+    if not has_pulses(state) or state.watch.deadlock:
         return {}
     return {
         index: rank.blocked_since + STALL_AFTER

@@ -109,7 +109,8 @@ def _doomed(state: State) -> list[int]:
 
 
 def _has_timed_out(state: State, now: float) -> bool:
-    return not state.stop and stops.is_past_timeout(state, now) and stops.is_working(state)
+    is_due = stops.is_past_timeout(state, now) and stops.is_working(state)
+    return is_due and not state.is_bound_to_end
 
 
 def _answering(state: State) -> list[int]:
@@ -180,12 +181,13 @@ def _for_visitors(state: State, taken: Inspection, now: float) -> Show:
 
 def _occasion(state: State, taken: Inspection, now: float) -> Occasion | None:
     """The weightiest of those that still hold."""
+    # Our signal for a silent rank's stack may be what has ended its call.
+    is_cut_short = taken.silent and not state.is_bound_to_end
     holds: dict[Occasion, object] = {
         "kill": _doomed(state),
         "timeout": _has_timed_out(state, now),
         "deadlock": hangs.untold_deadlock(state),
-        # Our signal for a silent rank's stack may be what has ended its call.
-        "hang": hangs.is_past_hang_timeout(state, now) or (taken.silent and not state.stop),
+        "hang": hangs.is_past_hang_timeout(state, now) or is_cut_short,
         "asked": True,
         "standstill": standstill.holds(state),
         "stall": not state.stop and not state.watch.deadlock,
@@ -222,7 +224,7 @@ def _show(state: State, taken: Inspection, now: float) -> Result:
     ]
     pairs = zip(state.ranks, ranks, strict=True)
     state = state._replace(ranks=tuple(new if old.alive else old for old, new in pairs))
-    if not state.stop and (occasion != "kill" or _has_timed_out(state, now)):
+    if not state.is_bound_to_end and (occasion != "kill" or _has_timed_out(state, now)):
         is_hang = occasion in ("deadlock", "hang")
         cause = Cause("hang", rank=hang.culprit, hang=hang) if is_hang else Cause("timeout")
         state, begun = stops.begin_for(state, cause, now)

@@ -53,7 +53,8 @@ def on_measured(state: State, measured: Measured, now: float) -> State:
         if _has_worked(*still.uses.get(pid, (now, use)), now, use, pid in resting)
     ]
     uses = {pid: (now, use) for pid, use in measured.uses.items()}
-    moved_at = max((pace.moved_at for pace in paces.values()), default=0.0)
+    movers = state.ranks if state.stop else paces.values()  # in a stop no rank leaves its pace
+    moved_at = max((each.moved_at for each in movers), default=0.0)
     is_debugged = any(rank.alive and rank.debugging for rank in state.ranks)
     if working or moved_at != still.moved_at or is_debugged or not still.uses:
         still = still._replace(since=None, pictures=0, working=tuple(working[:1]), uses=uses)

@@ -61,7 +61,7 @@ def _load(state: State, index: int, span: int, tallies: Sequence[Tally]) -> Load
 def judge(state: State, now: float) -> Result:
     """Node 0 does, and the other nodes take its word."""
     pacing = state.pacing
-    if not hangs.is_watching(state):
+    if not hangs.has_pulses(state):
         return state, ()
     if pacing.has_news:
         pacing = pacing._replace(own=loads(state), has_news=False)

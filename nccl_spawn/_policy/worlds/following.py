@@ -64,6 +64,8 @@ def _works(world: State, rank: RankState) -> bool:
 def follow(job: State, world: State, now: float) -> Result:
     actions: list[Action] = []
     if job.stop:
+        if not world.is_bound_to_end:
+            world = world._replace(ranks=tuple(_owed(each, job.stop.at) for each in world.ranks))
         world, begun = stops.begin(world, job.stop.reason, job.stop.signum, now)
         causes = (*world.causes, *(each for each in job.causes if each not in world.causes))
         world = world._replace(stop=job.stop, causes=causes, interrupt=job.interrupt)
@@ -73,6 +75,13 @@ def follow(job: State, world: State, now: float) -> Result:
             world, begun = other_nodes.on_event(world, NodeSaid(node, view), now)
             actions += begun
     return world._replace(lost=job.lost if world.others else {}), tuple(actions)
+
+
+def _owed(rank: RankState, stop_at: float) -> RankState:
+    """An earlier SIGINT does not stand for the job's signal."""
+    if rank.ended or not (rank.alive and stops.has_outlived_ctrl_c(rank, stop_at)):
+        return rank
+    return rank._replace(signalled_at=None, handled_at=None, reached_at=None)
 
 
 def _view_of(job: State, number: int, generation: int) -> NodeView:

@@ -68,7 +68,7 @@ class PendingException:
         self._postponed = postponing.Postponed(watch_return, self.deliver)
         self._has_raised = self._has_failed = False
         self._handlers_left = 0  # of the user's: those that are running, or have raised
-        self._acts_again = self._threads_are_idle = False
+        self._acts_again = self._has_gone_on = self._threads_are_idle = False
         self._delays = 0
         self._recoveries = 0  # marks an exception that has been in flight in destroy since the last
         self._unwinding: Failure | None = None  # marks it by its time
@@ -105,13 +105,21 @@ class PendingException:
         return _has_mark(sys.exc_info()[1], _OURS)
 
     def on_signal(self, signum: int, cooperates: bool) -> None:
-        if self.signum is None:
+        if self.signum is None or self._has_gone_on:
             self.signum = signum
+            self._has_raised &= not self._has_gone_on
             self._interrupt = not cooperates and not self._has_failed and not self._has_raised
             self._send(Taken(signum, ours=True))
         elif self._acts_again and not cooperates:
             self._interrupt = self.is_late = True
-        self._acts_again = False
+        self._acts_again = self._has_gone_on = False
+
+    def on_another_ctrl_c(self) -> None:
+        self._interrupt = not self._has_failed
+
+    def on_next_group(self) -> None:
+        """Its new world knows of no earlier signal, and so would never send Again."""
+        self._has_gone_on = self.signum == signal.SIGINT
 
     def run_handler(
         self, handler: Callable[[], object], signum: int, frame: FrameType | None

@@ -57,6 +57,26 @@ def saves_on_ctrl_c(rank):
         emit("saved")
 
 
+def outlives_ctrl_c(rank):
+    """As under `timeout -s INT`, it goes on to something else."""
+    signal.signal(signal.SIGTERM, lambda *_: (emit("saved"), sys.exit()))
+    ddp.init()
+    try:
+        try:
+            emit("ready")
+            idle()
+        except KeyboardInterrupt:
+            if HOW == "in a new group":
+                dist.destroy_process_group()
+                dist.init_process_group(
+                    "gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2
+                )
+            emit("went on")
+        idle()
+    except KeyboardInterrupt:
+        emit("saved")
+
+
 def ends(rank):
     """Rank 1 ends as it is told to, and rank 0 waits in Python."""
     ddp.init()
