@@ -79,8 +79,8 @@ def reports(at, rank, count=0, **facts):
     return within(at, rank, m.Progress(Sighting(rank, {GLOO: count}), **facts))
 
 
-def blocks(rank, since, until):
-    waits = m.Progress(waiting(rank), in_a_wait=True)
+def blocks(rank, since, until, **facts):
+    waits = m.Progress(waiting(rank), in_a_wait=True, **facts)
     beats = (tick / 4 for tick in range(4 * since, 4 * until))
     return [each for at in beats for each in within(at, rank, waits._replace(blocked=at - since))]
 
@@ -92,7 +92,27 @@ def test_a_sigint_to_a_blocked_rank_alone_waits_for_its_peer_which_may_be_saving
     assert not story.of_kind(a.Send) and not in_worlds(story, a.Send | a.Kill)
 
 
-def test_that_standstill_is_told():
+def test_a_rank_that_has_ended_does_not_hold_on_for_a_peer_that_nobody_will_signal():
+    ended = within(3, 0, m.Ended(interrupted=True), m.Holding(True, False))
+    events = [*two_ranks((0, 1)), *interrupted(2, 0), *reports(2, 1, busy=True), *ended]
+    told = in_worlds(Story(events, **SHELLS), a.Tell)
+    assert [at for at, each in told if each.message == m.Release()] == [29]
+
+
+def test_one_that_has_raised_is_freed_from_its_destroy_after_a_peers_sigint_too():
+    drains = [*within(3, 1, m.Unwinding(BOOM), m.Teardown(True)), *blocks(1, 3, 40, busy=True)]
+    told = in_worlds(Story([*two_ranks((0, 1)), *interrupted(2, 0), *drains], **SHELLS), a.Tell)
+    assert min(at for at, each in told if each.message == m.Announce()) == 29
+
+
+@pytest.mark.parametrize("before", [[], interrupted(2, 0)])
+def test_ranks_that_all_hang_as_they_end_their_groups_have_the_grace(before):
+    closing = [each for rank in (0, 1) for each in within(9, rank, m.Teardown(True))]
+    story = Story([*two_ranks((0, 1)), *before, *closing], 45, **SHELLS)
+    assert [(int(at), each.rank) for at, each in in_worlds(story, a.Kill)] == [(39, 0), (39, 1)]
+
+
+def test_a_standstill_after_a_sigint_is_told():
     rest = [(at, e.InWorld(1, e.Measured({}, {100: Use(0)}))) for at in range(3, 20)]
     events = [*two_ranks((0, 1)), *within(2, 0, m.Heard(SIGINT)), *blocks(0, 2, 20), *rest]
     assert [each.occasion for _, each in in_worlds(Story(events, 20, **SHELLS), a.Show)] == [

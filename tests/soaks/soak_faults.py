@@ -63,6 +63,12 @@ NO_FINALLY = {
     **dict.fromkeys(["plain.leaves_a_daemon", "plain.steps"], frozenset(range(3))),
     "plain.slow_clean_up": frozenset(range(3)),
 }
+# The rank that waits for a peer which runs Python. Below a wrapper, so does a SIGINT to it alone.
+WAITS_ALONE = {
+    **dict.fromkeys(["ddp.raises", "ddp.raises_with_children", "ddp.segfaults"], 0),
+    **dict.fromkeys(["ddp.stuck", "ddp.stuck_in_three"], 1),
+    **dict.fromkeys(["ddp.unmatched", "ddp.unmatched_and_raises"], 1),  # in its destroy
+}
 FAILS_AT_ONCE = {"ddp.unmatched_and_raises"}
 ENTRIES = ["cli", "preload", "spawn", "fork", "forkserver", "run"]
 HANG = 60
@@ -197,11 +203,14 @@ def play(job, scenario, bystander):
     alone = len(scenario.faults) == 1
     early = scenario.phase == "launch" and not has_our_handlers(job)
     hits = {n: inject(job, bystander, fault, alone) for n, fault in enumerate(scenario.faults)}
-    fatal = [scenario.faults[n] for n, hit in hits.items() if hit]
+    waiter = WAITS_ALONE.get(scenario.workload) if scenario.entry in WRAPPED else None
+    patient = None if waiter is None else (SIGINT, job.rank_pid(waiter))
+    held = [n for n, hit in hits.items() if (scenario.faults[n][1], hit) == patient]
+    fatal = [scenario.faults[n] for n, hit in hits.items() if hit and n not in held]
     stopped_rank = any(signum == SIGSTOP for _, signum, _ in scenario.faults)
     # A signal to a stopped rank waits for it to continue, as with any process.
     doomed = any(target != "rank" or not stopped_rank for target, _, _ in fatal)
-    if not doomed and (ending == "never" or stopped_rank):
+    if not doomed and (ending == "never" or stopped_rank or held):
         job.signal(SIGTERM)
         doomed = True
     elif not doomed:

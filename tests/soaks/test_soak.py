@@ -21,7 +21,7 @@ def test_a_short_soak():
     assert problems(seed for seed in range(60) if soak.draw(seed).backend != "nccl") == []
 
 
-@pytest.mark.parametrize("seed", [48, 218, 100120, 100178])
+@pytest.mark.parametrize("seed", [48, 218, 100120, 100178, 800383])
 def test_seeds_that_once_failed(seed):
     assert soak.run(seed) is None
 

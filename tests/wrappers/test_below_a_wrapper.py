@@ -305,6 +305,13 @@ def test_it_holds_across_nodes(spawn, write, tmp_path, node, workload):
 
 
 @pytest.mark.sim
+def test_a_rank_that_a_sigint_has_ended_exits_although_its_peer_has_gpu_work(below, sim):
+    job = below("ddp.unmatched", flags=["--shutdown-timeout=15"], JOB_BACKEND="nccl", **sim)
+    job.wait_for("ready").signal(SIGINT, job.rank_pid(0))
+    assert (job.end(), job.ranks("finally")) == (130, [0, 1]), job
+
+
+@pytest.mark.sim
 def test_a_stuck_rank_that_alone_gets_a_fatal_signal_does_not_take_the_grace(below, sim):
     job = below("ddp.stuck", flags=["--shutdown-timeout=200"], JOB_BACKEND="nccl", **sim)
     job.wait_for("ready")

@@ -10,8 +10,8 @@ UNTAKEN = 4.0  # seconds that a rank gets to take a signal that would have ended
 
 
 def watch_closing(state: State, now: float) -> Result:
-    """With no stop, the grace runs while all ranks of all nodes are ending their groups."""
-    if state.stop or state.phase != "running":
+    """With no stop that binds, the grace runs while the ranks of all nodes end their groups."""
+    if state.is_bound_to_end or state.phase != "running":
         return state, ()
     if not (state.closing and state.is_whole and other_nodes.are_closing(state)):
         return state._replace(closing_since=None), ()
@@ -52,7 +52,8 @@ def late_for(state: State, rank: RankState) -> float:
 
 def _began_for(state: State, rank: RankState) -> float | None:
     if state.stop and not state.stop.binds:
-        return rank.signalled_at if stops.has_had_a_fatal_signal(state, rank) else None
+        is_doomed = stops.has_had_a_fatal_signal(state, rank)
+        return rank.signalled_at if is_doomed else state.closing_since
     return began(state)
 
 

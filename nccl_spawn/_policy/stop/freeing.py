@@ -78,8 +78,12 @@ def when_late(state: State, now: float) -> Result:
 
 
 def after_an_error(state: State, now: float) -> Result:
-    """With no stop, a rank that has raised and is ending its groups has given their work up."""
-    for index, rank in enumerate(state.ranks if state.is_whole and not state.stop else ()):
+    """A rank that has raised and is ending its groups has given their work up.
+
+    In a stop its peers first get their time to come.
+    """
+    is_due = not state.stop or (not state.stop.binds and now >= deadlines.late_point(state))
+    for index, rank in enumerate(state.ranks if state.is_whole and is_due else ()):
         has_raised = rank.teardown and (rank.unwinding or rank.failed)
         if has_raised and rank.progress.busy and _waits(state, rank, now) and not rank.abort_at:
             why = Why("asked", state.number(index))

@@ -61,7 +61,8 @@ def release(state: State, now: float) -> Result:
         return state, ()
     live = [rank for rank in state.ranks if rank.alive and rank.killed_at is None]
     if state.stop and now >= deadlines.late_point(state):  # so as not to be killed for them
-        live = [rank for rank in live if rank.progress.busy and not rank.aborted]
+        # In a world's own stop, only this exit may get the peers a signal.
+        live = [r for r in live if r.progress.busy and not r.aborted and state.stop.binds]
     store_free = all(rank.final for rank in live)
     gpu_free = state.stop is None or all(
         rank.aborted or ((rank.left or rank.final) and not rank.progress.busy) for rank in live
