@@ -33,6 +33,11 @@ def has_failed(state: State, rank: RankState) -> bool:
     return is_known and is_blamed(state, rank)
 
 
+def is_own_error(failure: Failure | None) -> bool:
+    """As against an echo, or the sys.exit() with which a script may answer a signal."""
+    return bool(failure and failure.traceback and not (failure.exited or failure.communication))
+
+
 def judge_all(state: State, now: float) -> tuple[RankEnd, ...]:
     if state.first_rank is None:
         return ()

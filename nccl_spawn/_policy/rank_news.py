@@ -67,8 +67,6 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
     match message:
         case m.Heard(signum) if signum == SHOW:
             return pictures.take(state, "asked", now)
-        case m.Heard(signum) if signum == SIGINT and _is_another_ctrl_c(state, before, now):
-            return state, (Tell(index, m.Again()),)
         case m.Heard(signum) if signum in STOPS and signum not in before.handlers:
             if not (before.debugging and signum == SIGINT) and signum not in before.expected:
                 return _stop_for_rank(state, index, signum, now)
@@ -91,14 +89,6 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
         case m.Ended(failure) if failure:
             return _fail(state, before, now), ()
     return state, ()
-
-
-def _is_another_ctrl_c(state: State, rank: RankState, now: float) -> bool:
-    """Our handler acts once, since a stop's signal may come by several ways."""
-    if not state.stop or not rank.taken or SIGINT in rank.handlers or rank.debugging:
-        return False
-    since = state.stop.at if state.stop.binds else now
-    return state.rules.is_world and not rank.cooperates and stops.has_outlived_ctrl_c(rank, since)
 
 
 def _stop_for_rank(state: State, index: int, signum: int, now: float) -> Result:

@@ -408,6 +408,7 @@ class State(NamedTuple):
     has_told_unwatched: bool = False
     key: str = ""  # of a world: its rendezvous, unless that is the job's own
     is_tested: bool = False  # as in Knocked
+    is_failure_hidden: bool = False  # see worlds/hidden.py
     generation: int = 0  # of those, so many have come before it
 
     swept: Outcome | None = None  # this node's ranks and what they left, without the causes above

@@ -16,7 +16,7 @@ from .actions import Action, Result, Tell
 from .state import Child, NodeView, RankState, State
 from .stop import abort_round, deadlines, delivery, freeing, kills, levelling, remaining, stops
 from .waits import hangs, pictures, standstill, stragglers
-from .worlds import admission, following, missed, unwatched
+from .worlds import admission, following, hidden, missed, outliving, unwatched
 
 TICK = 0.02
 _LONGEST_NAP = 0.5  # before a deadline. A freeze is noticed only as a nap that ran over
@@ -108,7 +108,12 @@ def _about_worlds(
         return admission.on_knock(state, event, monotonic - state.frozen)
     if isinstance(event, e.Unwatched):
         return unwatched.on_found(state, event.processes)
-    return following.within(state, event.world, lambda world: step(world, event.event, monotonic))
+    decisions: list[Decision] = [
+        lambda world, now: outliving.before(world, event.event, now),
+        lambda world, _: step(world, event.event, monotonic),
+    ]
+    decide = partial(_decide, decisions=decisions)
+    return _in_world(event.world, decide, state, monotonic - state.frozen)
 
 
 def _on_request(
@@ -162,7 +167,8 @@ def _tick(state: State, now: float) -> Result:
 
 def _tick_world(number: int, job: State, now: float) -> Result:
     first: list[Decision] = [partial(following.follow, job), following.stop_if_due, *_FIRST]
-    decisions: list[Decision] = [*first, *_THEN_IN_A_WORLD, partial(missed.send, job)]
+    last: list[Decision] = [partial(missed.send, job), partial(hidden.stop_the_ranks, job)]
+    decisions = [*first, *_THEN_IN_A_WORLD, *last]
     job, within = _in_world(number, partial(_decide, decisions=decisions), job, now)
     job, passed_up = following.pass_up(job, job.worlds[number], now)
     return job, (*within, *passed_up)

@@ -76,8 +76,10 @@ class Watch(NamedTuple):
 
 
 @record
-class Again(NamedTuple):
-    """The last SIGINT was no copy of the one that the rank has taken: raise for it too."""
+class Outlived(NamedTuple):
+    """A SIGINT that the rank has taken is past: it must act on the next signal too."""
+
+    copies_until: float  # monotonic. One that has come later than this is that next signal
 
 
 @record

@@ -1,17 +1,18 @@
 """The thread that answers the supervisor while the main thread is blocked."""
 
+import signal
 from collections.abc import Callable
 
 from .._protocol.messages import (
     Abort,
     Aborted,
-    Again,
     Cut,
     Debugging,
     Inspect,
     Late,
     Level,
     Look,
+    Outlived,
     Release,
     Seated,
     Spec,
@@ -81,8 +82,8 @@ class Watchdog:
             rank.tell_place(blocking.main_frame(rank), self._monitor.is_blocked)
             rank.stopping = True
             self._on_stop()
-        elif isinstance(message, Again):
-            rank.pending.on_another_ctrl_c()
+        elif isinstance(message, Outlived):
+            self._outlive(message.copies_until)
         elif isinstance(message, Late):
             call = in_progress.on_main_thread(blocking.main_frame(rank))
             if call and call.optimizer is None and rank.pending.is_due:
@@ -110,13 +111,17 @@ class Watchdog:
             with rank.torch_lock:
                 freeing.cut(message)
 
+    def _outlive(self, copies_until: float) -> None:
+        if signum := self._rank.pending.on_outlived(copies_until):
+            signal.pthread_kill(self._rank.main_thread, signum)
+
     def _move(self, spec: Spec | None) -> None:
         """To the world of its next default group, which knows nothing of the last one's end."""
         rank = self._rank
         if spec:
             rank.connection.take_step_counter()
             rank.marks.begin_anew()
-            rank.pending.on_next_group()
+            self._outlive(float("inf"))
             rank.spec, rank.stopping, rank.level = spec, False, Level()
             self._monitor, self._reporter = pulse.Monitor(rank), None
         rank.has_reply = True

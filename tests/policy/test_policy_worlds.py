@@ -102,7 +102,7 @@ def test_a_rank_that_has_ended_does_not_hold_on_for_a_peer_that_nobody_will_sign
 def test_one_that_has_raised_is_freed_from_its_destroy_after_a_peers_sigint_too():
     drains = [*within(3, 1, m.Unwinding(BOOM), m.Teardown(True)), *blocks(1, 3, 40, busy=True)]
     told = in_worlds(Story([*two_ranks((0, 1)), *interrupted(2, 0), *drains], **SHELLS), a.Tell)
-    assert min(at for at, each in told if each.message == m.Announce()) == 29
+    assert min(at for at, each in told if each.message == m.Announce()) == 30
 
 
 @pytest.mark.parametrize("before", [[], interrupted(2, 0)])
@@ -131,13 +131,36 @@ def test_after_a_sigint_the_hang_timeout_counts_from_the_last_operation():
 
 @pytest.mark.parametrize(
     ("stop", "copies", "again"),
-    [((), [2.2, 5, 5.2], [5]), ([5], [5.1, 8], [5.1]), ([2.2], [2.3, 8], [])],
+    [((), [2.2, 5, 5.2], [5]), ([5], [5.1, 8], [5]), ([2.2], [2.3, 8], [])],
 )
 def test_a_later_sigint_is_raised_again_but_no_copy_of_one(stop, copies, again):
     heard = [each for at in copies for each in within(at, 0, m.Heard(SIGINT))]
     stops = [(at, e.Signalled(SIGINT)) for at in stop]
     story = Story([*two_ranks(), *interrupted(2, 0), *stops, *heard], 9, **WRAP)
-    assert [at for at, each in in_worlds(story, a.Tell) if each.message == m.Again()] == again
+    assert outlived(story) == again
+
+
+def outlived(story):
+    told = in_worlds(story, a.Tell)
+    return sorted({at for at, each in told if isinstance(each.message, m.Outlived)})
+
+
+def test_a_launchers_answer_to_a_rank_that_the_sigint_has_ended_cuts_no_clean_up():
+    ends = [*within(3, 1, m.Ended(interrupted=True)), dies(3, 1), *within(4, 0, m.Heard(SIGTERM))]
+    events = [*two_ranks(), *interrupted(2, 0), *interrupted(2, 1), *ends]
+    last = [*within(9, 0, m.Ended(interrupted=True)), dies(9, 0), exits(10, 0, 1)]
+    story = Story([*events, *last], **WRAP)
+    assert (outlived(story), story.outcome.cause.signum) == ([], SIGINT)
+
+
+@pytest.mark.parametrize(("saving", "sent_at"), [(False, 3), (True, 9)])
+def test_a_hidden_failure_signals_the_other_rank_alone_and_after_its_save(saving, sent_at):
+    fails = [*within(2, 1, m.Ended(BOOM._replace(at=2))), dies(2, 1, 1), exits(3, 1)]
+    works = [*reports(2, 0, saving=saving), *reports(9, 0)]
+    ends = [*within(10, 0, m.Ended(interrupted=True)), dies(10, 0), exits(100, 0)]
+    story = Story([*two_ranks((0, 1)), *fails, *works, *ends], 110, **SHELLS)
+    assert in_worlds(story, a.Send) == [(sent_at, a.Send(0, SIGTERM))]
+    assert (story.swept_at, story.outcome.exit_status, story.outcome.cause.rank) == (100, 1, 1)
 
 
 def stopped_with(asked, *messages, **rules):

@@ -171,29 +171,82 @@ def test_a_job_that_a_signal_to_one_rank_has_cut_short_is_no_success(below, wrap
     assert job.err.endswith("stopped by SIGTERM, sent to rank 1\n")
 
 
-def interrupt_the_ranks_alone(job):
+def to_the_ranks(job, signum):
     for rank in (0, 1):
-        job.signal(SIGINT, job.rank_pid(rank))
+        job.signal(signum, job.rank_pid(rank))
+
+
+def interrupt_the_ranks(job):
+    to_the_ranks(job, SIGINT)
+
+
+def terminate_the_ranks(job):
+    to_the_ranks(job, SIGTERM)
+
+
+@pytest.fixture
+def gone_on(launch):
+    """A job whose ranks have caught a SIGINT, too long ago for it to pass for the next signal."""
+
+    def start(entry, how=""):
+        job = launch(entry, "wrapped.outlives_ctrl_c", env={"JOB_HOW": how}).wait_for("ready")
+        interrupt_the_ranks(job)
+        job.wait_for("went on")
+        if entry != "torchrun":  # so we have heard of it
+            subprocess.check_output([*JOBS, "show", str(job.pid)])
+        time.sleep(2 * SAME_SIGNAL)
+        return job
+
+    return start
 
 
 @pytest.mark.parametrize("entry", ["shell", long("wrap"), peer("torchrun")])
-@pytest.mark.parametrize("stop", [sigterm, ctrl_c, interrupt_the_ranks_alone])
-def test_one_that_has_outlived_a_sigint_gets_the_next_signal(launch, entry, stop):
-    job = launch(entry, "wrapped.outlives_ctrl_c").wait_for("ready")
-    interrupt_the_ranks_alone(job)
-    job.wait_for("went on")
-    if entry != "torchrun":  # so we have heard of those
-        subprocess.check_output([*JOBS, "show", str(job.pid)])
-    time.sleep(2 * SAME_SIGNAL)
-    stop(job)
+@pytest.mark.parametrize("stop", [sigterm, ctrl_c, interrupt_the_ranks])
+def test_one_that_has_outlived_a_sigint_gets_the_next_signal(gone_on, entry, stop):
+    stop(job := gone_on(entry))
     job.wait_for("saved").end(STOPPING)
 
 
-def test_so_it_does_in_its_next_group(below):
-    job = below("wrapped.outlives_ctrl_c", JOB_HOW="in a new group").wait_for("ready")
-    interrupt_the_ranks_alone(job)
-    ctrl_c(job.wait_for("went on"))
+@pytest.mark.parametrize("stop", [sigterm, terminate_the_ranks])
+def test_so_it_does_with_no_handler_and_that_signal_is_the_cause(gone_on, stop):
+    stop(job := gone_on("shell", "with no handler"))
+    assert (job.end(STOPPING), job.ranks("saved")) == (143, [0, 1]), job
+    assert "stopped by SIGTERM" in job.err
+
+
+def test_so_it_does_in_its_next_group(gone_on):
+    ctrl_c(job := gone_on("shell", "in a new group"))
     assert (job.end(STOPPING), job.ranks("saved")) == (130, [0, 1]), job
+
+
+@pytest.mark.parametrize("entry", ["shell", long("wrap")])
+@pytest.mark.parametrize(("how", "status"), [("raises", 1), ("segfault", 139)])
+def test_that_sigint_is_not_the_cause_of_a_later_failure(gone_on, entry, how, status):
+    (job := gone_on(entry, how)).release()
+    assert job.end(STOPPING) == (status if entry == "shell" else 1), job
+    assert (job.report["cause"]["kind"], job.report["cause"]["rank"]) == ("failure", 1), job
+
+
+# Rank 0's wrapper has more to do, for which it waits until the other has been reaped.
+EXPORTS = """
+    [ $RANK = 1 ] && echo $$ > other; {}
+    [ $RANK = 1 ] && exit 0
+    for _ in $(seq 2000); do [ -e /proc/$(cat other) ] && sleep 0.1; done
+    sleep 1; echo exported
+"""
+
+
+@pytest.mark.parametrize("signum", [SIGTERM, long(SIGINT)])
+def test_a_wrapper_goes_on_after_it_has_ended_its_rank_as_timeout_does(below, signum):
+    job = below("wrapped.ends", EXPORTS, JOB_HOW="waits")
+    to_the_ranks(job.wait_for("ready"), signum)
+    assert (job.end(), job.out) == (0, "exported\n"), job
+
+
+def test_a_wrappers_next_step_outlasts_a_failure_that_another_has_hidden(below):
+    job = below("wrapped.ends", EXPORTS, JOB_HOW="raises")
+    assert (job.end(), job.out) == (1, "exported\n"), job
+    assert job.err.endswith("ValueError: boom\n")
 
 
 @pytest.mark.waits

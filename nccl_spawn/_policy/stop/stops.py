@@ -5,7 +5,6 @@ from signal import SIGINT, SIGTERM
 from ..._protocol.messages import Watch
 from ..._system.signals import PASSED, STOPS
 from ..actions import Begin, Notice, Result, Tell
-from ..blame import SAME_SIGNAL
 from ..events import Halt
 from ..outcome import Cause, Reason
 from ..state import RankState, State, Stop
@@ -101,12 +100,6 @@ def has_had_a_fatal_signal(state: State, rank: RankState) -> bool:
         return state.stop.signum != SIGINT
     signums = {signum for signum, _ in rank.heard} - rank.handlers - rank.handled
     return not signums.isdisjoint(set(STOPS) - {SIGINT})
-
-
-def has_outlived_ctrl_c(rank: RankState, until: float) -> bool:
-    """Whether it has had no signal but SIGINT, and that too long before to be the same one."""
-    heard = dict(rank.heard)
-    return heard.keys() == {SIGINT} and heard[SIGINT] < until - SAME_SIGNAL
 
 
 def begin_if_due(state: State, now: float) -> Result:

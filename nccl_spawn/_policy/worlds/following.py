@@ -14,6 +14,7 @@ from ..other_nodes import ANY
 from ..outcome import Outcome
 from ..state import NodeView, RankState, State
 from ..stop import deadlines, stops
+from . import hidden, outliving
 
 _AFTER_WORK = 5.0  # until the last tenth of the grace, so that a short wait does not begin that
 
@@ -64,24 +65,16 @@ def _works(world: State, rank: RankState) -> bool:
 def follow(job: State, world: State, now: float) -> Result:
     actions: list[Action] = []
     if job.stop:
-        if not world.is_bound_to_end:
-            world = world._replace(ranks=tuple(_owed(each, job.stop.at) for each in world.ranks))
+        world, told = outliving.forget(world, job.stop.at)
         world, begun = stops.begin(world, job.stop.reason, job.stop.signum, now)
         causes = (*world.causes, *(each for each in job.causes if each not in world.causes))
         world = world._replace(stop=job.stop, causes=causes, interrupt=job.interrupt)
-        world, actions = world._replace(impatient=job.impatient), [*begun]
+        world, actions = world._replace(impatient=job.impatient), [*told, *begun]
     for node in world.others:
         if (view := _view_of(job, node, world.generation)) != world.others[node]:
             world, begun = other_nodes.on_event(world, NodeSaid(node, view), now)
             actions += begun
     return world._replace(lost=job.lost if world.others else {}), tuple(actions)
-
-
-def _owed(rank: RankState, stop_at: float) -> RankState:
-    """An earlier SIGINT does not stand for the job's signal."""
-    if rank.ended or not (rank.alive and stops.has_outlived_ctrl_c(rank, stop_at)):
-        return rank
-    return rank._replace(signalled_at=None, handled_at=None, reached_at=None)
 
 
 def _view_of(job: State, number: int, generation: int) -> NodeView:
@@ -116,14 +109,9 @@ def end_if_due(world: State, now: float) -> Result:
 
 
 def pass_up(job: State, world: State, now: float) -> Result:
-    """A hang stops the job. So does a failure that a shell has hidden, as at the end of a pipe."""
+    """A hang stops the job."""
     if world.stragglers:
         job = job._replace(stragglers=world.stragglers)
     if hang := next((each for each in world.causes if each.kind == "hang"), None):
         return stops.begin_for(job, hang, now)
-    is_last = world is job.worlds.get(job.worlds_made)
-    if is_last and not (world.key or job.rules.watchdogs or job.failed_at is not None):
-        ended = (rank for rank in world.ranks if job.children[rank.child].reaped)
-        if any(r.death and (r.death.code or blame.has_failed(world, r)) for r in ended):
-            return stops.begin_if_due(job._replace(failed_at=now), now)
-    return job, ()
+    return hidden.fail_the_job(job, world, now)

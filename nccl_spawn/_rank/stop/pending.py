@@ -69,6 +69,7 @@ class PendingException:
         self._has_raised = self._has_failed = False
         self._handlers_left = 0  # of the user's: those that are running, or have raised
         self._acts_again = self._has_gone_on = self._threads_are_idle = False
+        self._last_repeat = 0, 0.0  # the last signal after the first, and when it came
         self._delays = 0
         self._recoveries = 0  # marks an exception that has been in flight in destroy since the last
         self._unwinding: Failure | None = None  # marks it by its time
@@ -105,6 +106,8 @@ class PendingException:
         return _has_mark(sys.exc_info()[1], _OURS)
 
     def on_signal(self, signum: int, cooperates: bool) -> None:
+        if self.signum is not None:
+            self._last_repeat = signum, time.monotonic()
         if self.signum is None or self._has_gone_on:
             self.signum = signum
             self._has_raised &= not self._has_gone_on
@@ -114,12 +117,11 @@ class PendingException:
             self._interrupt = self.is_late = True
         self._acts_again = self._has_gone_on = False
 
-    def on_another_ctrl_c(self) -> None:
-        self._interrupt = not self._has_failed
-
-    def on_next_group(self) -> None:
-        """Its new world knows of no earlier signal, and so would never send Again."""
-        self._has_gone_on = self.signum == signal.SIGINT
+    def on_outlived(self, copies_until: float) -> int | None:
+        """Return the next signal, if that has come too soon for this."""
+        self._has_gone_on = has_gone_on = self.signum == signal.SIGINT
+        signum, at = self._last_repeat
+        return signum if has_gone_on and at > copies_until else None
 
     def run_handler(
         self, handler: Callable[[], object], signum: int, frame: FrameType | None

@@ -59,21 +59,22 @@ def saves_on_ctrl_c(rank):
 
 def outlives_ctrl_c(rank):
     """As under `timeout -s INT`, it goes on to something else."""
-    signal.signal(signal.SIGTERM, lambda *_: (emit("saved"), sys.exit()))
+    if HOW != "with no handler":
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     ddp.init()
     try:
-        try:
-            emit("ready")
-            idle()
-        except KeyboardInterrupt:
-            if HOW == "in a new group":
-                dist.destroy_process_group()
-                dist.init_process_group(
-                    "gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2
-                )
-            emit("went on")
+        emit("ready")
         idle()
     except KeyboardInterrupt:
+        pass
+    if HOW == "in a new group":
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    try:
+        emit("went on")
+        events.gate()
+        {"raises": plain.boom, "segfault": plain.segfault}[HOW]() if rank else ddp.total()
+    finally:
         emit("saved")
 
 
