@@ -145,6 +145,35 @@ def outlived(story):
     return sorted({at for at, each in told if isinstance(each.message, m.Outlived)})
 
 
+def finds(at, *counts):
+    """A SIGINT, for each rank that has a count of collectives."""
+    return [
+        each
+        for rank, count in enumerate(counts)
+        if count
+        for each in (
+            *reports(at - 0.5, rank, count),
+            *interrupted(at, rank),
+            *within(at + rank / 10, rank, m.Position(frozenset(), {GLOO: count})),
+        )
+    ]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "shifted"),
+    [
+        ((1, 1), (8, 9), {GLOO}),
+        ((1, 2), (9, 9), {GLOO}),
+        ((1, None), (None, 2), {GLOO}),
+        ((None, 1), (9, 9), set()),
+    ],
+)
+def test_ranks_that_either_of_two_signals_finds_out_of_step_are_told_so(first, second, shifted):
+    story = Story([*two_ranks(), *finds(2, *first), *finds(5, *second)], 6, **WRAP)
+    levels = [each.message for _, each in in_worlds(story, a.Tell) if type(each.message) is m.Level]
+    assert (levels[-1].is_final, levels[-1].shifted) == (True, shifted)
+
+
 def test_a_launchers_answer_to_a_rank_that_the_sigint_has_ended_cuts_no_clean_up():
     ends = [*within(3, 1, m.Ended(interrupted=True)), dies(3, 1), *within(4, 0, m.Heard(SIGTERM))]
     events = [*two_ranks(), *interrupted(2, 0), *interrupted(2, 1), *ends]
