@@ -106,6 +106,11 @@ def books() -> list[Book]:
     return [book for book in dict.fromkeys(found) if book.key]
 
 
+def has_nccl() -> bool:
+    """Among the books that are open, which is much cheaper to ask than books()."""
+    return any(book.is_nccl for _, book, _ in list(_books.values()))
+
+
 def is_beside_the_step(ident: int) -> bool:
     """Whether that is a live thread that Python has started, as async_save's."""
     known = vars(threading)["_active"].get(ident)

@@ -24,7 +24,6 @@ class Sampler:
         self._main = main_thread
         self._at = self.due = float("inf")
         self._window, self._phase = 0, 0.0
-        self._has_nccl = False
         self._counts: Counts = {}
         self._messages = 0
         self._clear()
@@ -48,9 +47,10 @@ class Sampler:
         self._samples, self._seconds = self._samples + 1, self._seconds + seconds
         if (top := tops_of_others().get(self._main)) is None:
             return
-        if self._has_nccl and frames.module_of(top).startswith("torch.autograd"):
+        has_nccl = ledger.has_nccl()
+        if has_nccl and frames.module_of(top).startswith("torch.autograd"):
             top = _in_a_hook(self._main) or top
-        if not self._is_waiting(top):
+        if not _is_waiting(top, has_nccl):
             self._places[_place(top) + IN_LOADER * _awaits_loader(top)] += seconds
             return
         operation = ledger.position()
@@ -58,15 +58,6 @@ class Sampler:
             self._waits.append(0.0)
         self._operation = operation
         self._waits[-1] += seconds
-
-    def _is_waiting(self, top: FrameType) -> bool:
-        if top.f_code in calls.codes:
-            return True
-        if self._has_nccl:
-            return blocking.is_at_a_read(top)
-        # Native code computes too, as in backward.
-        is_native = blocking.may_communicate(top)
-        return is_native and process.stat_fields(os.getpid(), f"task/{os.getpid()}/stat")[0] == b"S"
 
     def take_if_due(self) -> Tally | None:
         if (window := int(time.time() // WINDOW)) == self._window:
@@ -87,9 +78,18 @@ class Sampler:
             messages > self._messages,
         )
         self._window, self._counts, self._messages = window, counts, messages
-        self._has_nccl = any(book.is_nccl for book in books)
         self._clear()
         return tally if tally.samples else None
+
+
+def _is_waiting(top: FrameType, has_nccl: bool) -> bool:
+    if top.f_code in calls.codes:
+        return True
+    if has_nccl:
+        return blocking.is_at_a_read(top)
+    # Native code computes too, as in backward.
+    is_native = blocking.may_communicate(top)
+    return is_native and process.stat_fields(os.getpid(), f"task/{os.getpid()}/stat")[0] == b"S"
 
 
 def _in_a_hook(main_thread: int) -> FrameType | None:

@@ -82,6 +82,12 @@ def test_on_nccl_a_slow_host_is_named_and_a_slow_gpu_is_not(launch, sim, how):
     assert [each["where"] for each in job.report["stragglers"]] == [at("host")] * (how == "host")
 
 
+@pytest.mark.sim
+def test_a_read_of_the_gpu_is_a_wait_as_soon_as_there_is_an_nccl_group(launch, sim):
+    job = launch("cli", "slow_ranks.comes_late_to_nccl", env={**sim, "JOB_BACKEND": "nccl"})
+    assert (job.end(), job.report["stragglers"]) == (0, []), job
+
+
 def test_looking_at_a_step_keeps_none_of_its_tensors(launch):
     job = launch("cli", "slow_ranks.drops_its_tensors")
     assert job.end() == 0, job

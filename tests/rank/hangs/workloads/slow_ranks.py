@@ -9,6 +9,8 @@ import weakref
 import torch
 import torch.distributed as dist
 
+from nccl_spawn._rank.waits.sampling import WINDOW
+
 import ddp
 import events
 import hangs
@@ -97,6 +99,19 @@ def on_a_gpu(rank):
             dist.all_reduce(tensor, group=alone)
             os.environ["NCCL_SIM_COLLECTIVE_MS"] = "0"
         dist.all_reduce(tensor)
+        tensor.item()
+
+
+def comes_late_to_nccl(rank):
+    """Rank 0 makes its group before a tally is taken, and rank 1 after. Then both only wait."""
+    ddp.take_a_gpu()
+    dist.init_process_group("gloo")
+    dist.all_reduce(began := torch.tensor(time.time(), dtype=torch.double), dist.ReduceOp.MAX)
+    time.sleep(rank * max(0, ((began.item() + 2) // WINDOW + 1) * WINDOW + 1.5 - time.time()))
+    group, tensor = dist.new_group(backend="nccl"), hangs.ones()
+    os.environ["NCCL_SIM_COLLECTIVE_MS"] = str(int(1000 * SLOW))
+    for _ in range(int(2.5 * WINDOW / SLOW)):
+        dist.all_reduce(tensor, group=group)
         tensor.item()
 
 
