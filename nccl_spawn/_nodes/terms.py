@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._report import wording
 
-VERSION = 11  # of all that nodes say to each other
+VERSION = 12  # of all that nodes say to each other
 
 
 class Meeting(NamedTuple):

@@ -13,7 +13,7 @@ from .waits.verdicts import Hang
 
 @record
 class Begin(NamedTuple):
-    """A stop has begun. Hold the calls of should_stop() until the last step is set."""
+    """A stop has begun."""
 
     stop: Stop
 
@@ -96,7 +96,10 @@ class ReadDump(NamedTuple):
 
 @record
 class CountSteps(NamedTuple):
-    """Repeated until it is answered, since a rank may be inside should_stop()."""
+    """Hold the calls of should_stop() until the last step is set, and count them.
+
+    Repeated until it is answered, since a rank may be inside one.
+    """
 
 
 @record

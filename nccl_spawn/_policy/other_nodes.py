@@ -9,6 +9,7 @@ from .outcome import Cause, Outcome
 from .state import NodeView, State
 from .stop import peers, stops
 from .waits import early_leavers, hangs, latecomers, standstill
+from .worlds import outliving
 
 ANY = 2**31  # as the number of a round or a picture: the node is ready for every one
 
@@ -19,7 +20,7 @@ def on_event(state: State, event: NodeSaid | NodeLost | NodeWaits, now: float) -
     match event:
         case NodeSaid(node, view):
             state = state._replace(others={**state.others, node: view})
-            if view.stop:
+            if view.stop and view.stops_ended >= state.stops_ended:
                 return stops.begin(state, "remote", view.stop, now)
         case NodeLost(node, at, how):
             cause = Cause("lost", at, text=f"node {node} {how}")
@@ -62,6 +63,8 @@ def agree_on_last_step(state: State, now: float) -> Result:
     """should_stop() turns true at the first call that no rank of any node has made yet."""
     if state.last_step is not None or not (state.stop or state.phase == "sweeping"):
         return state, ()
+    if outliving.may_end(state):
+        return state, ()
     if state.steps is None and state.ranks and not state.swept:
         return state, (CountSteps(),)
     if not state.stop or any(state.others[n].steps is None for n in stops.awaited_nodes(state)):
@@ -92,6 +95,8 @@ def share(state: State, now: float) -> Result:
         has_begun=any(rank.has_begun for rank in state.ranks),
         has_timed_out=not state.stop and stops.is_past_timeout(state, now),
         is_for_a_failure=state.has_failed_first,
+        has_gone_on=outliving.has_gone_on(state, now),
+        stops_ended=state.stops_ended,
         wanted=state.picture.wanted,
         gentle=state.picture.gentle,
         pictured=state.picture.served,

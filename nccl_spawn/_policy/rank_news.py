@@ -1,6 +1,6 @@
 """Records what a rank says and how it ends."""
 
-from signal import SIGINT, SIGKILL, SIGTERM
+from signal import SIGKILL, SIGTERM
 
 from .._protocol import messages as m
 from .._system.signals import PASSED, SHOW, STOPS
@@ -67,9 +67,8 @@ def _on_message(state: State, index: int, message: object, now: float) -> Result
     match message:
         case m.Heard(signum) if signum == SHOW:
             return pictures.take(state, "asked", now)
-        case m.Heard(signum) if signum in STOPS and signum not in before.handlers:
-            if not (before.debugging and signum == SIGINT) and signum not in before.expected:
-                return _stop_for_rank(state, index, signum, now)
+        case m.Heard(signum) if stops.is_stopped_by(before, signum):
+            return _stop_for_rank(state, index, signum, now)
         case m.Taken(signum, True):  # also when asyncio has taken the wake-up descriptor
             return _stop_for_rank(state, index, signum, now)
         case m.WantsAbort(reason):
@@ -113,9 +112,10 @@ def _record_signals(rank: RankState, message: object, stopping: bool, now: float
                 handled=rank.handled | {signum}, reached_at=rank.reached_at or when
             )
         case m.Raised(when):
-            return rank._replace(
-                taken=True, reached_at=(rank.reached_at or when) if stopping else None
-            )
+            reached_at = (rank.reached_at or when) if stopping else None
+            return rank._replace(taken=True, reached_at=reached_at, has_caught=False)
+        case m.Caught():
+            return rank._replace(has_caught=True)
         case m.Found() if stopping:
             return rank._replace(found=rank.found or message)
         case m.Position():

@@ -123,6 +123,7 @@ class RankState(NamedTuple):
     expected: tuple[int, ...] = ()  # from us, and not yet heard
     signalled_at: float | None = None  # by the stop
     taken: bool = False
+    has_caught: bool = False  # what we raised for it
     seen_saving: bool = False  # by its stack. A save may hold the GIL, and then tells us nothing
     handled: frozenset[int] = frozenset()  # by handlers of its own, which it may since have removed
     handled_at: float | None = None  # monotonic: its own handler last ran, before any stop
@@ -271,6 +272,8 @@ class NodeView(NamedTuple):
     has_begun: bool = False  # one of its ranks has
     has_timed_out: bool = False
     is_for_a_failure: bool = False  # its stop, and that failure is its own
+    has_gone_on: bool = False  # see worlds/outliving.py
+    stops_ended: int = 0
     wanted: int = 0  # the last picture that it has asked for
     gentle: bool = False  # that is for a stall
     pictured: int = 0  # the last for which it has given its part
@@ -407,9 +410,9 @@ class State(NamedTuple):
     looked_for_unwatched_at: float = 0.0
     has_told_unwatched: bool = False
     key: str = ""  # of a world: its rendezvous, unless that is the job's own
-    is_tested: bool = False  # as in Knocked
-    is_failure_hidden: bool = False  # see worlds/hidden.py
     generation: int = 0  # of those, so many have come before it
+    is_tested: bool = False  # as in Knocked
+    stops_ended: int = 0  # see worlds/outliving.py
 
     swept: Outcome | None = None  # this node's ranks and what they left, without the causes above
     swept_at: float = 0.0

@@ -16,7 +16,7 @@ from .actions import Action, Result, Tell
 from .state import Child, NodeView, RankState, State
 from .stop import abort_round, deadlines, delivery, freeing, kills, levelling, remaining, stops
 from .waits import hangs, pictures, standstill, stragglers
-from .worlds import admission, following, hidden, missed, outliving, unwatched
+from .worlds import admission, following, missed, outliving, unwatched
 
 TICK = 0.02
 _LONGEST_NAP = 0.5  # before a deadline. A freeze is noticed only as a nap that ran over
@@ -61,6 +61,7 @@ _THEN_IN_A_JOB: tuple[Decision, ...] = (
 _THEN_IN_A_WORLD: tuple[Decision, ...] = (
     missed.note_signals,
     *_FOR_THE_RANKS,
+    outliving.end_the_stop,
     following.end_if_due,
     other_nodes.share,
     stops.notice_if_slow,
@@ -167,8 +168,7 @@ def _tick(state: State, now: float) -> Result:
 
 def _tick_world(number: int, job: State, now: float) -> Result:
     first: list[Decision] = [partial(following.follow, job), following.stop_if_due, *_FIRST]
-    last: list[Decision] = [partial(missed.send, job), partial(hidden.stop_the_ranks, job)]
-    decisions = [*first, *_THEN_IN_A_WORLD, *last]
+    decisions: list[Decision] = [*first, *_THEN_IN_A_WORLD, partial(missed.send, job)]
     job, within = _in_world(number, partial(_decide, decisions=decisions), job, now)
     job, passed_up = following.pass_up(job, job.worlds[number], now)
     return job, (*within, *passed_up)

@@ -80,6 +80,7 @@ class Outlived(NamedTuple):
     """A SIGINT that the rank has taken is past: it must act on the next signal too."""
 
     copies_until: float  # monotonic. One that has come later than this is that next signal
+    ends_the_stop: bool = False
 
 
 @record
@@ -212,6 +213,11 @@ class Raised(NamedTuple):
     """Our handler has raised on the main thread."""
 
     at: float = 0.0
+
+
+@record
+class Caught(NamedTuple):
+    """The script has handled our KeyboardInterrupt to the end, and goes on."""
 
 
 @record

@@ -13,6 +13,7 @@ from .._protocol.messages import (
     Level,
     Look,
     Outlived,
+    Progress,
     Release,
     Seated,
     Spec,
@@ -83,7 +84,7 @@ class Watchdog:
             rank.stopping = True
             self._on_stop()
         elif isinstance(message, Outlived):
-            self._outlive(message.copies_until)
+            self._outlive(message)
         elif isinstance(message, Late):
             call = in_progress.on_main_thread(blocking.main_frame(rank))
             if call and call.optimizer is None and rank.pending.is_due:
@@ -111,9 +112,13 @@ class Watchdog:
             with rank.torch_lock:
                 freeing.cut(message)
 
-    def _outlive(self, copies_until: float) -> None:
-        if signum := self._rank.pending.on_outlived(copies_until):
-            signal.pthread_kill(self._rank.main_thread, signum)
+    def _outlive(self, news: Outlived) -> None:
+        rank = self._rank
+        if news.ends_the_stop:
+            rank.stopping, rank.level, self._reporter = False, Level(), None
+            rank.send(Progress(), wait=False)
+        if signum := rank.pending.on_outlived(news):
+            signal.pthread_kill(rank.main_thread, signum)
 
     def _move(self, spec: Spec | None) -> None:
         """To the world of its next default group, which knows nothing of the last one's end."""
@@ -121,9 +126,8 @@ class Watchdog:
         if spec:
             rank.connection.take_step_counter()
             rank.marks.begin_anew()
-            self._outlive(float("inf"))
-            rank.spec, rank.stopping, rank.level = spec, False, Level()
-            self._monitor, self._reporter = pulse.Monitor(rank), None
+            self._outlive(Outlived(float("inf"), ends_the_stop=True))
+            rank.spec, self._monitor = spec, pulse.Monitor(rank)
         rank.has_reply = True
 
     def _follow_round(self) -> None:

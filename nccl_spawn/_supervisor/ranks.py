@@ -53,12 +53,12 @@ class Ranks:
     def carry_out(self, action: a.Action, launched: Collection[int]) -> None:
         """`launched`: the pids that we have started, each of which leads a group."""
         match action:
-            case a.Begin():
-                self.counter.publish(PENDING)
             case a.SetMark(mark):
                 mark.write(self.counter.fd)
-            case a.CountSteps() if (steps := self.counter.highest_count()) is not None:
-                self._post(e.Counted(steps))
+            case a.CountSteps():
+                self.counter.publish(PENDING)
+                if (steps := self.counter.highest_count()) is not None:
+                    self._post(e.Counted(steps))
             case a.SetLastStep(call):
                 self.counter.publish(call)
             case a.Send() | a.Tell() | a.Nudge() | a.Kill() if action.rank in self.processes:

@@ -1,6 +1,6 @@
 """Ranks that we did not launch, as lists of events."""
 
-from signal import SIGINT, SIGKILL, SIGTERM
+from signal import SIGINT, SIGKILL, SIGTERM, SIGUSR1
 
 import pytest
 
@@ -174,6 +174,55 @@ def test_ranks_that_either_of_two_signals_finds_out_of_step_are_told_so(first, s
     assert (levels[-1].is_final, levels[-1].shifted) == (True, shifted)
 
 
+def catches(at, *ranks):
+    return [each for rank in ranks for each in within(at, rank, m.Caught())]
+
+
+def ends_of_stops(story):
+    told = in_worlds(story, a.Tell)
+    return sorted({int(at) for at, each in told if getattr(each.message, "ends_the_stop", False)})
+
+
+@pytest.mark.parametrize(
+    ("counts", "later", "ends"),
+    [
+        ((1, 1), catches(3, 0, 1), [3]),
+        ((1, 1), catches(3, 0), []),
+        ((1, 2), catches(3, 0, 1), []),
+        ((1, None), catches(3, 0), []),
+        ((1, None), [*catches(3, 0), *reports(5, 0, count=2)], [5]),
+        ((1, 1), [*within(2.3, 0, m.Cooperates()), *catches(3, 0, 1)], [3]),
+        ((1, 1), [*within(2.5, 0, m.Teardown(True)), *catches(3, 0, 1)], []),
+        ((1, 1), [*catches(3, 0, 1), *finds(6, 4, 4), *catches(8, 0, 1)], [3, 8]),
+    ],
+)
+def test_the_stop_ends_when_the_ranks_have_caught_the_sigint_and_are_in_step(counts, later, ends):
+    story = Story([*two_ranks(), *finds(2, *counts), *later], 9, **WRAP)
+    assert (ends_of_stops(story), in_worlds(story, a.CountSteps)) == (ends, [])
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [*within(1, 0, m.Cooperates()), *within(2, 0, m.Heard(SIGINT), m.Taken(SIGINT, True))],
+        [*interrupted(1.5, 0), *within(2, 0, m.Ended(interrupted=True))],
+    ],
+)
+def test_should_stop_turns_true_if_a_rank_obeys_the_sigint(events):
+    assert in_worlds(Story([*two_ranks(), *events], 3, **WRAP), a.CountSteps)[0][0] == 2
+
+
+@pytest.mark.parametrize(("stops_ended", "begun"), [(0, [2]), (1, [2, 6])])
+def test_another_nodes_word_of_a_stop_that_has_ended_begins_none(stops_ended, begun):
+    def other(at, **view):
+        return at, e.NodeSaid(1, NodeView(worlds={0: NodeView(SIGINT, **view)}))
+
+    joins = [knocks(1, 100, 0), *within(1, 0, m.Ready(1), m.Joined())]
+    views = other(2), other(4, has_gone_on=True), other(6, stops_ended=stops_ended)
+    story = Story([*joins, *views], 7, nprocs=1, nodes=2, **SHELLS)
+    assert (ends_of_stops(story), [at for at, _ in in_worlds(story, a.Begin)]) == ([4], begun)
+
+
 def test_a_launchers_answer_to_a_rank_that_the_sigint_has_ended_cuts_no_clean_up():
     ends = [*within(3, 1, m.Ended(interrupted=True)), dies(3, 1), *within(4, 0, m.Heard(SIGTERM))]
     events = [*two_ranks(), *interrupted(2, 0), *interrupted(2, 1), *ends]
@@ -182,14 +231,23 @@ def test_a_launchers_answer_to_a_rank_that_the_sigint_has_ended_cuts_no_clean_up
     assert (outlived(story), story.outcome.cause.signum) == ([], SIGINT)
 
 
-@pytest.mark.parametrize(("saving", "sent_at"), [(False, 3), (True, 9)])
-def test_a_hidden_failure_signals_the_other_rank_alone_and_after_its_save(saving, sent_at):
+def test_a_hidden_failure_signals_nobody_and_fails_the_job_at_its_end():
     fails = [*within(2, 1, m.Ended(BOOM._replace(at=2))), dies(2, 1, 1), exits(3, 1)]
-    works = [*reports(2, 0, saving=saving), *reports(9, 0)]
-    ends = [*within(10, 0, m.Ended(interrupted=True)), dies(10, 0), exits(100, 0)]
-    story = Story([*two_ranks((0, 1)), *fails, *works, *ends], 110, **SHELLS)
-    assert in_worlds(story, a.Send) == [(sent_at, a.Send(0, SIGTERM))]
+    ends = [*reports(2, 0), *within(50, 0, m.Ended()), dies(50, 0), exits(100, 0)]
+    story = Story([*two_ranks((0, 1)), *fails, *ends], 110, **SHELLS)
+    assert not story.of_kind(a.Send) and not in_worlds(story, a.Send | a.Kill)
     assert (story.swept_at, story.outcome.exit_status, story.outcome.cause.rank) == (100, 1, 1)
+
+
+@pytest.mark.parametrize(("signum", "status"), [(SIGTERM, 0), (SIGUSR1, 3)])
+def test_the_wrappers_decide_where_every_ranks_handler_has_had_a_stop_signal(signum, status):
+    said = (
+        m.Handlers(frozenset([SIGTERM])),
+        m.Heard(signum),
+        m.Ended(m.Failure(2, 3, "exit code 3")),
+    )
+    ends = [each for n in (0, 1) for each in (*within(2, n, *said), dies(2, n, 3), exits(3, n))]
+    assert Story([*two_ranks((0, 1)), *ends], **SHELLS).outcome.exit_status == status
 
 
 def stopped_with(asked, *messages, **rules):

@@ -117,6 +117,13 @@ def test_its_failure_is_the_jobs_though_the_wrapper_hides_it(below, how, status,
     assert last_words in job.err.rpartition("nccl_spawn: ")[2], job
     assert job.report["cause"]["rank"] == (1 if status else None)
     assert job.ranks("at exit") == ([0] if how.startswith(("_", "seg")) else [0, 1]), job
+    assert job.ranks("saved") == [0], job
+
+
+def test_a_peer_that_waits_for_it_is_freed(below, backend):
+    (job := below("ddp.raises", JOB_HIDES="1", **backend)).wait_for("ready").release()
+    assert (job.end(STOPPING), job.ranks("finally")) == (1, [0, 1]), job
+    assert job.err.endswith("ValueError: boom\n")
 
 
 @pytest.mark.skipif(LINUX < (6, 15), reason="this kernel tells a status to the parent alone")
@@ -184,17 +191,20 @@ def terminate_the_ranks(job):
     to_the_ranks(job, SIGTERM)
 
 
+def wait_until_it_is_past(job):
+    """Until we have heard of the SIGINT, too long ago for it to pass for the next signal."""
+    subprocess.check_output([*JOBS, "show", str(job.wait_for("went on").pid)])
+    time.sleep(2 * SAME_SIGNAL)
+
+
 @pytest.fixture
 def gone_on(launch):
-    """A job whose ranks have caught a SIGINT, too long ago for it to pass for the next signal."""
+    """A job whose ranks have caught a SIGINT."""
 
     def start(entry, how=""):
         job = launch(entry, "wrapped.outlives_ctrl_c", env={"JOB_HOW": how}).wait_for("ready")
         interrupt_the_ranks(job)
-        job.wait_for("went on")
-        if entry != "torchrun":  # so we have heard of it
-            subprocess.check_output([*JOBS, "show", str(job.pid)])
-        time.sleep(2 * SAME_SIGNAL)
+        job.wait_for("went on") if entry == "torchrun" else wait_until_it_is_past(job)
         return job
 
     return start
@@ -227,6 +237,30 @@ def test_that_sigint_is_not_the_cause_of_a_later_failure(gone_on, entry, how, st
     assert (job.report["cause"]["kind"], job.report["cause"]["rank"]) == ("failure", 1), job
 
 
+@pytest.mark.parametrize("entry", ["shell", long("wrap")])
+def test_nor_of_a_later_deadlock_which_is_told_and_should_stop_is_false(gone_on, entry):
+    (job := gone_on(entry, "deadlocks")).release()
+    job.wait_for_output("deadlock: ranks 0 and 1")
+    assert [each["should_stop"] for each in job.events("asked")] == [False, False]
+    sigterm(job)
+    assert (job.end(STOPPING), job.ranks("saved")) == (143, [0, 1]), job
+
+
+@pytest.mark.long
+def test_so_it_is_across_nodes(spawn, write, tmp_path, node):
+    wrapper = [sys.executable, write(WRAPPER, "wrapper.py"), MAIN, "wrapped.outlives_ctrl_c"]
+    shared = {"env": {"JOB_ALL_WARM": "1", "JOB_HOW": "deadlocks"}, "events": tmp_path / "events"}
+    flags = ([*meeting("static", n, "127.0.0.1", node.port), "--no-python"] for n in (0, 1))
+    jobs = [spawn([*CLI, "--hang-timeout=200", *each, *wrapper], **shared) for each in flags]
+    for rank, job in enumerate(jobs):
+        job.wait_for("ready").signal(SIGINT, job.rank_pid(rank))
+    for job in jobs:
+        wait_until_it_is_past(job)
+    jobs[0].release()
+    assert [job.end() for job in jobs] == [124, 124], jobs
+    assert [each["should_stop"] for each in jobs[0].events("asked")] == [False, False]
+
+
 # Rank 0's wrapper has more to do, for which it waits until the other has been reaped.
 EXPORTS = """
     [ $RANK = 1 ] && echo $$ > other; {}
@@ -247,6 +281,15 @@ def test_a_wrappers_next_step_outlasts_a_failure_that_another_has_hidden(below):
     job = below("wrapped.ends", EXPORTS, JOB_HOW="raises")
     assert (job.end(), job.out) == (1, "exported\n"), job
     assert job.err.endswith("ValueError: boom\n")
+
+
+def test_so_it_does_on_another_node(spawn, tmp_path, node):
+    line = EXPORTS.replace("{}", f"{PYTHON} wrapped.ends")
+    flags = ([*meeting("static", n, "127.0.0.1", node.port), "--no-python"] for n in (0, 1))
+    shared = {"env": {"JOB_HOW": "raises"}, "events": tmp_path / "events", "cwd": tmp_path}
+    jobs = [spawn([*CLI, *each, "bash", "-c", line], **shared) for each in flags]
+    assert ([job.end() for job in jobs], jobs[0].out) == ([1, 1], "exported\n"), jobs
+    assert all(job.err.endswith("ValueError: boom\n") for job in jobs), jobs
 
 
 @pytest.mark.waits

@@ -82,6 +82,13 @@ def signal_for(state: State, rank: RankState) -> int:
     return SIGINT if is_callers and prefers and not state.rules.signals_groups else signum
 
 
+def is_stopped_by(rank: RankState, signum: int) -> bool:
+    """Whether this signal, from another to the rank, is a stop."""
+    is_for_its_debugger = rank.debugging and signum == SIGINT
+    is_its_own = signum in rank.handlers or is_for_its_debugger
+    return signum in STOPS and not is_its_own and signum not in rank.expected
+
+
 def is_unaware(state: State, rank: RankState) -> bool:
     """Whether it has no way of its own to meet the stop's signal, and has not taken it."""
     if not state.stop or rank.taken or rank.ended or rank.cooperates or rank.teardown:

@@ -14,7 +14,7 @@ from ..other_nodes import ANY
 from ..outcome import Outcome
 from ..state import NodeView, RankState, State
 from ..stop import deadlines, stops
-from . import hidden, outliving
+from . import outliving
 
 _AFTER_WORK = 5.0  # until the last tenth of the grace, so that a short wait does not begin that
 
@@ -114,4 +114,4 @@ def pass_up(job: State, world: State, now: float) -> Result:
         job = job._replace(stragglers=world.stragglers)
     if hang := next((each for each in world.causes if each.kind == "hang"), None):
         return stops.begin_for(job, hang, now)
-    return hidden.fail_the_job(job, world, now)
+    return job, ()

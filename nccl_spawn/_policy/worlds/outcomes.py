@@ -3,6 +3,7 @@
 Before Linux 6.15 we may not learn the exit status of such a rank. Its wrapper's then counts.
 """
 
+from ..._system.signals import STOPS
 from .. import blame
 from ..outcome import Blame, Cause, Outcome, RankEnd
 from ..state import RankState, State
@@ -95,14 +96,22 @@ def _may_explain(world: State, command: RankState) -> bool:
 
 def _by_seat(job: State, world: State, launched: Outcome, ends: tuple[RankEnd, ...]) -> Outcome:
     """A shell can hide its rank's failure. A Python that we have launched answers for itself."""
-    has_failed = job.failed_at is not None
-    inner = {end.rank: end if has_failed or job.stop else _excused(end) for end in ends}
+    is_cut_short = job.stop or job.failed_at is not None or _hides_a_failure(job, world)
+    inner = {end.rank: end if is_cut_short else _excused(end) for end in ends}
     ranks = tuple(_one(outer, inner.get(outer.rank)) for outer in launched.ranks)
     hidden = [outer for outer in launched.failures if outer not in ranks]
-    causes = _signals(job, world) if has_failed else ()
+    causes = _signals(job, world) if is_cut_short else ()
     outcome = launched._replace(causes=causes, ranks=ranks, wrappers=_with_errors(hidden))
     is_unexplained = any(each.blame == Blame.OWN for each in launched.failures)
     return launched if is_unexplained and not (outcome.failures or causes) else outcome
+
+
+def _hides_a_failure(job: State, world: State) -> bool:
+    """Where every rank has had a signal of its own, as from `timeout`, the wrappers decide."""
+    ranks = () if job.rules.watchdogs else world.ranks
+    if all(any(signum in STOPS for signum, _ in rank.heard) for rank in ranks):
+        return any(blame.is_own_error(rank.ended and rank.ended.failure) for rank in ranks)
+    return any(rank.death and (rank.death.code or blame.has_failed(world, rank)) for rank in ranks)
 
 
 def _one(outer: RankEnd, inner: RankEnd | None) -> RankEnd:

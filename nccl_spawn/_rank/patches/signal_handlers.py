@@ -157,6 +157,7 @@ def _on_nudge(signum: int, frame: FrameType | None) -> None:
     if rank := current.rank:
         rank.answered = True
         rank.marks.catch_up()
+        rank.pending.tell_if_caught(frame)
         rank.pending.deliver(frame)
 
 

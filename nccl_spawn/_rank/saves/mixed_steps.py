@@ -46,7 +46,8 @@ def check(rank: CurrentRank, state: object, group: Any = None) -> None:
             raise Refused(f"not saved: the stop has found the ranks {why}. Use should_stop()")
         is_sure = level.is_final if used else level.is_known
         is_over = is_sure or rank.pending.is_late or rank.connection.channel.ended
-        if is_over or time.monotonic() > deadline:
+        has_gone_on = rank.pending.position is None
+        if is_over or has_gone_on or time.monotonic() > deadline:
             return
         time.sleep(0.005)
 

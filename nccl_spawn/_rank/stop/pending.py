@@ -11,7 +11,7 @@ from functools import partial
 from types import FrameType
 
 from ..._protocol.frames import module_of, outwards
-from ..._protocol.messages import Failure, Position, Raised, Taken, Unwinding
+from ..._protocol.messages import Caught, Failure, Outlived, Position, Raised, Taken, Unwinding
 from ..._system.pristine import time
 from .. import failures
 from ..groups import communicators
@@ -66,7 +66,7 @@ class PendingException:
         self._wrong_read = False  # it was blocked in a read of the GPU then
         self._held: BaseException | None = None  # a handler of the user's raised it in our code
         self._postponed = postponing.Postponed(watch_return, self.deliver)
-        self._has_raised = self._has_failed = False
+        self._has_raised = self._is_caught = self._has_failed = False
         self._handlers_left = 0  # of the user's: those that are running, or have raised
         self._acts_again = self._has_gone_on = self._threads_are_idle = False
         self._last_repeat = 0, 0.0  # the last signal after the first, and when it came
@@ -117,11 +117,25 @@ class PendingException:
             self._interrupt = self.is_late = True
         self._acts_again = self._has_gone_on = False
 
-    def on_outlived(self, copies_until: float) -> int | None:
+    def tell_if_caught(self, top: FrameType | None) -> None:
+        if self.signum != signal.SIGINT or self._is_caught or self.is_due or not self._has_raised:
+            return
+        # An exception does not show in the destructors that it runs on its way out.
+        is_in_a_destructor = any(frame.f_code.co_name == "__del__" for frame in outwards(top))
+        if not (sys.exc_info()[1] or is_in_a_destructor or self.shielded or self.is_over()):
+            self._is_caught = True
+            self._send(Caught())
+
+    def on_outlived(self, news: Outlived) -> int | None:
         """Return the next signal, if that has come too soon for this."""
-        self._has_gone_on = has_gone_on = self.signum == signal.SIGINT
+        if self.signum != signal.SIGINT:
+            return None
+        if news.ends_the_stop and self._is_caught:
+            self.signum, self.position, self._has_raised = None, None, False
+        else:
+            self._has_gone_on = True
         signum, at = self._last_repeat
-        return signum if has_gone_on and at > copies_until else None
+        return signum if at > news.copies_until else None
 
     def run_handler(
         self, handler: Callable[[], object], signum: int, frame: FrameType | None
@@ -247,7 +261,7 @@ class PendingException:
             self.on_recovery()
         self.tell_position()
         self._send(Raised(time.monotonic()))
-        self._has_raised = True
+        self._has_raised, self._is_caught = True, False
         postponing.abandon_save()
         if not keyboard:
             self._before_exit()

@@ -73,19 +73,27 @@ def outlives_ctrl_c(rank):
     try:
         emit("went on")
         events.gate()
+        if HOW == "deadlocks":
+            emit("asked", should_stop=nccl_spawn.should_stop())
+            dist.recv(ddp.one(), src=1 - rank)
         {"raises": plain.boom, "segfault": plain.segfault}[HOW]() if rank else ddp.total()
     finally:
         emit("saved")
 
 
 def ends(rank):
-    """Rank 1 ends as it is told to, and rank 0 waits in Python."""
+    """Rank 1 ends as it is told to. Rank 0 saves a second after that rank's wrapper has gone."""
     ddp.init()
     atexit.register(emit, "at exit")
-    emit("ready")
+    emit("ready", wrapper=os.getppid())
     events.wait_for("ready", 2)
-    if rank == 0 or HOW == "waits":
-        return HOW.startswith(("returns", "_exit(0)", "exit(5)")) or idle()
+    if HOW == "waits":
+        return idle()
+    if rank == 0:
+        [other] = (each["wrapper"] for each in events.read("ready") if each["rank"])
+        events.wait(lambda: not os.path.exists(f"/proc/{other}"))
+        events.wait(bool, 1)
+        return emit("saved")
     if HOW.startswith("exit(5)"):
         try:
             sys.exit(5)
