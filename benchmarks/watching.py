@@ -116,7 +116,7 @@ def main(rounds):
         row("A thread that only wakes as often (% of a core)", f"{bare_wakes():.3f}", "")
         for name, workload in {"short": "hangs.short_steps", "3 s": "hangs.long_steps"}.items():
             shares = cpu_shares(workload, {})
-            goals = {"A watchdog": 0.2, "The supervisor of 8": 0.1}
+            goals = {"A watchdog": 0.1, "The supervisor of 8": 0.1}
             for (who, goal), share in zip(goals.items(), shares, strict=True):
                 row(f"{who}, {name} steps (% of a core)", f"{share:.3f}", goal)
     measure(["Until a rank with slow input is named (s)"], 30, to_straggler, "input")

@@ -5,11 +5,13 @@ GIL, and ranks must still be able to warn each other when their supervisor is de
 """
 
 import posix  # `os` may be a fake file system's
+import struct
 from typing import NamedTuple
 
 from .records import record
 
-SIZE = 8  # bytes, at the start of the step counter's file
+_LAYOUT = struct.Struct("II")
+SIZE = _LAYOUT.size  # bytes, at the start of the step counter's file
 
 
 @record
@@ -21,8 +23,7 @@ class Mark(NamedTuple):
 
     @staticmethod
     def read(fd: int) -> "Mark":
-        data = posix.pread(fd, SIZE, 0)
-        return Mark(int.from_bytes(data[:4], "little"), int.from_bytes(data[4:], "little"))
+        return Mark(*_LAYOUT.unpack(posix.pread(fd, SIZE, 0)))
 
     def write(self, fd: int) -> None:
-        posix.pwrite(fd, b"".join(each.to_bytes(4, "little") for each in self), 0)
+        posix.pwrite(fd, _LAYOUT.pack(*self), 0)

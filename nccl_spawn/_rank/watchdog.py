@@ -35,7 +35,7 @@ class Watchdog:
 
     def __init__(self, rank: CurrentRank, on_stop: Callable[[], None]) -> None:
         self._rank, self._on_stop = rank, on_stop
-        self._owes_aborted = False
+        self._owes_aborted = self._is_in_round = False
         self._next_tick = 0.0
         self._monitor = pulse.Monitor(rank)
         self._reporter: progress.Reporter | None = None
@@ -47,8 +47,7 @@ class Watchdog:
         rank, connection = self._rank, self._rank.connection
         self._thread = thread.get_native_id()
         while not (connection.orphaned or self._is_to_end):
-            in_round = rank.marks.read().announced > rank.marks.carried_out or self._owes_aborted
-            is_alert = rank.stopping or in_round or rank.pending.is_due or self._reporter
+            is_alert = rank.stopping or self._is_in_round or rank.pending.is_due or self._reporter
             messages = connection.wait(TICK if is_alert else self._monitor.interval)
             has_run = rank.answered if rank.stopping else not (messages or self._monitor.is_still)
             collector.delay(gpu_work.has_cuda())
@@ -141,6 +140,7 @@ class Watchdog:
                 rank.marks.answer(number)
         if self._owes_aborted and communicators.join_aborts(0):
             self._owes_aborted = not rank.send(Aborted(), wait=False)
+        self._is_in_round = number > rank.marks.carried_out or self._owes_aborted
         if number and rank.pending.is_due and not rank.stopping:
             rank.nudge()
 

@@ -82,6 +82,7 @@ class Monitor:
     def _tally(self, now: float, wall: float) -> None:
         is_moving = bool(self._moved_at) and now < self._moved_at + _SAMPLED_FOR
         self._sampler.keep_on(is_moving and not self._rank.debugging, wall)
+        self._sampler.is_in_a_long_step = now > self._moved_at
         if is_moving and (tally := self._sampler.take_if_due()):
             self._rank.send(tally, wait=False)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from functools import lru_cache
 from types import FrameType
 
 from ..._protocol import frames
@@ -26,6 +27,7 @@ class Sampler:
         self._window, self._phase = 0, 0.0
         self._counts: Counts = {}
         self._messages = 0
+        self.is_in_a_long_step = False  # of which half the samples tell nearly as much
         self._clear()
 
     def _clear(self) -> None:
@@ -43,7 +45,7 @@ class Sampler:
         seconds, self._at = min(now - self._at, _LONGEST_GAP), now
         # Uneven pauses, so that we never keep pace with the steps.
         self._phase = (self._phase + 0.618034) % 1
-        self.due = now + _EVERY * (0.5 + self._phase)
+        self.due = now + _EVERY * (1 + self.is_in_a_long_step) * (0.5 + self._phase)
         self._samples, self._seconds = self._samples + 1, self._seconds + seconds
         if (top := tops_of_others().get(self._main)) is None:
             return
@@ -51,7 +53,7 @@ class Sampler:
         if has_nccl and frames.module_of(top).startswith("torch.autograd"):
             top = _in_a_hook(self._main) or top
         if not _is_waiting(top, has_nccl):
-            self._places[_place(top) + IN_LOADER * _awaits_loader(top)] += seconds
+            self._places[_place(top)] += seconds
             return
         operation = ledger.position()
         if operation != self._operation or not self._waits:
@@ -98,11 +100,16 @@ def _in_a_hook(main_thread: int) -> FrameType | None:
     return next((top for ident, top in tops if not ledger.is_beside_the_step(ident)), None)
 
 
-def _awaits_loader(top: FrameType) -> bool:
-    return any(frame.f_code.co_name == "_try_get_data" for frame in frames.outwards(top))
-
-
 def _place(top: FrameType) -> str:
-    own = (frame for frame in frames.outwards(top) if frames.is_own_file(frame.f_code.co_filename))
-    found = next(own, None)
-    return frames.place(frames.frame_of(found)) if found else frames.where(frames.stack_of(top))
+    """The innermost line of the script's own. Cold code is slow, so little of it runs here."""
+    frame: FrameType | None = top
+    mark = ""
+    while frame and not (name := _own_name(frame.f_code.co_filename)):
+        mark = IN_LOADER if frame.f_code.co_name == "_try_get_data" else mark
+        frame = frame.f_back
+    return f"{name}:{frame.f_lineno}{mark}" if frame else frames.where(frames.stack_of(top)) + mark
+
+
+@lru_cache(maxsize=1024)
+def _own_name(file: str) -> str:
+    return os.path.basename(file) if frames.is_own_file(file) else ""

@@ -74,6 +74,15 @@ def test_an_even_job_prints_nothing(launch, work, how):
     assert (job.end(), job.stragglers, job.report["stragglers"]) == (0, [], []), job
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("how", ["slow", ""])
+def test_the_fewer_samples_of_long_steps_tell_a_slow_rank_from_an_even_one(launch, how):
+    job = launch("cli", "slow_ranks.has_long_steps", env={"JOB_HOW": how})
+    assert job.end() == 0, job
+    found = [(each["rank"], each["where"]) for each in job.report["stragglers"]]
+    assert found == [(1, at("a long step"))] * bool(how), job
+
+
 @pytest.mark.sim
 @pytest.mark.parametrize("how", ["host", "GPU"])
 def test_on_nccl_a_slow_host_is_named_and_a_slow_gpu_is_not(launch, sim, how):

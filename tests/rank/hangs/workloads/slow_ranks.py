@@ -78,6 +78,14 @@ def is_slow(step, litter):
         time.sleep(2)  # pause
 
 
+def has_long_steps(rank):
+    ddp.init()
+    for _ in range(16):
+        time.sleep(2 if HOW else random.uniform(2.8, 3.2))
+        time.sleep(1.5 * rank * bool(HOW))  # a long step
+        ddp.total()
+
+
 def is_a_pipeline(rank):
     ddp.init()
     for _ in steps():
