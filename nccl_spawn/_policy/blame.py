@@ -4,7 +4,7 @@ A failing rank's peers often fail, and exit, before it does. So a rank's own err
 communication error, and that before a failure after the stop had reached the rank.
 """
 
-from signal import SIGABRT, SIGKILL
+from signal import SIGABRT, SIGKILL, SIGTERM
 
 from .._protocol.messages import Failure
 from .._protocol.sightings import Sighting
@@ -150,7 +150,12 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
         return ("hung", Blame.OWN, None) if hung else ("killed", Blame.NONE, None)
     has_had_it = rank.signalled_at is not None or rank.heard
     has_obeyed = stop and rank.ended_in_stop and -code == stop.signum and has_had_it
-    if has_obeyed or _is_killed_by_its_launcher(state, rank):
+    has_left_its_loop = state.rules.is_world and rank.cooperates and rank.ended and code == -SIGTERM
+    if (
+        has_obeyed
+        or (has_left_its_loop and rank.ended_in_stop)
+        or _is_killed_by_its_launcher(state, rank)
+    ):
         return "stopped", Blame.NONE, None
     return ("signalled" if code < 0 else "exited"), Blame.OWN, None
 

@@ -113,9 +113,9 @@ def _record_signals(rank: RankState, message: object, stopping: bool, now: float
             )
         case m.Raised(when):
             reached_at = (rank.reached_at or when) if stopping else None
-            return rank._replace(taken=True, reached_at=reached_at, has_caught=False)
+            return rank._replace(taken=True, reached_at=reached_at, caught=None)
         case m.Caught():
-            return rank._replace(has_caught=True)
+            return rank._replace(caught=message)
         case m.Found() if stopping:
             return rank._replace(found=rank.found or message)
         case m.Position():

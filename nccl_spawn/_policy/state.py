@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from .._protocol.groups import Groups
 from .._protocol.messages import (
+    Caught,
     Ended,
     Failure,
     Found,
@@ -123,7 +124,7 @@ class RankState(NamedTuple):
     expected: tuple[int, ...] = ()  # from us, and not yet heard
     signalled_at: float | None = None  # by the stop
     taken: bool = False
-    has_caught: bool = False  # what we raised for it
+    caught: Caught | None = None
     seen_saving: bool = False  # by its stack. A save may hold the GIL, and then tells us nothing
     handled: frozenset[int] = frozenset()  # by handlers of its own, which it may since have removed
     handled_at: float | None = None  # monotonic: its own handler last ran, before any stop

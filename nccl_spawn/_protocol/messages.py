@@ -219,6 +219,8 @@ class Raised(NamedTuple):
 class Caught(NamedTuple):
     """The script has handled our KeyboardInterrupt to the end, and goes on."""
 
+    has_trained_on: bool = False  # an optimizer has made an update since
+
 
 @record
 class Updates(NamedTuple):

@@ -48,6 +48,7 @@ class CurrentRank:
         self.nudge: Callable[[], None] = lambda: None  # has that thread deliver what is pending
         self.level = Level()
         self.cooperates = False
+        self.is_cut_short = False  # should_stop() has been true
         self.debugging = False
 
         self.ended = False

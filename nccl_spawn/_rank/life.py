@@ -146,7 +146,8 @@ def end_attached(rank: CurrentRank, error: BaseException | None) -> None:
     code = _report(rank, error or SystemExit(), None)
     is_pythons = code >= 0 or isinstance(error, KeyboardInterrupt)
     # Its launcher must not take work that should_stop() has cut short for finished.
-    signum = rank.pending.signum if rank.cooperates and code == 0 else None
+    signum = rank.pending.signum or (signal.SIGTERM if rank.is_cut_short else None)
+    signum = signum if rank.cooperates and code == 0 else None
     at_once = error is not None
     del error  # so that the frames are released and their files closed
     _finish_users_work(rank, code)

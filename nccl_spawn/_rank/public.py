@@ -30,6 +30,11 @@ def should_stop() -> bool:
             from .patches import signal_handlers
 
             signal_handlers.take_warnings()
+    rank.is_cut_short = _is_last_call(rank)
+    return rank.is_cut_short
+
+
+def _is_last_call(rank: current.CurrentRank) -> bool:
     connection = rank.connection
     if not connection.detached:
         with suppress(OSError):

@@ -189,6 +189,7 @@ def ends_of_stops(story):
         ((1, 1), catches(3, 0, 1), [3]),
         ((1, 1), catches(3, 0), []),
         ((1, 2), catches(3, 0, 1), []),
+        ((1, 2), [each for n in (0, 1) for each in within(4, n, m.Caught(True))], [4]),
         ((1, None), catches(3, 0), []),
         ((1, None), [*catches(3, 0), *reports(5, 0, count=2)], [5]),
         ((1, 1), [*within(2.3, 0, m.Cooperates()), *catches(3, 0, 1)], [3]),

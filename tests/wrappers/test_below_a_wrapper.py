@@ -120,6 +120,32 @@ def test_its_failure_is_the_jobs_though_the_wrapper_hides_it(below, how, status,
     assert job.ranks("saved") == [0], job
 
 
+@pytest.mark.parametrize("raises", ["sys.exit(5)", "signal.raise_signal(signal.SIGINT)"])
+def test_an_exception_that_the_scripts_top_level_has_caught_is_not_its_end(cli, raises):
+    script = f"""
+        import signal, sys, time, torch.distributed as dist
+        dist.init_process_group("gloo")
+        try:
+            dist.get_rank() and {raises}
+        except BaseException:
+            pass
+        unflushed = open(f"rank{{dist.get_rank()}}", "w")
+        unflushed.write("kept")
+        dist.barrier()
+    """
+    job = cli(script, "--report=report.json", "--no-python", "sh", "-c", f"{sys.executable} $0; :")
+    assert (job.end(), job.err, (job.folder / "rank1").read_text()) == (0, "", "kept"), job
+    assert [each["end"] for each in job.report["ranks"]] == ["finished"] * 2
+
+
+@pytest.mark.parametrize("fault", ["fails", "is signalled"])
+def test_a_rank_that_should_stop_has_cut_short_is_no_success_to_its_wrapper(below, fault):
+    job = below("wrapped.cooperates_alone", "{} && echo exported; :").wait_for("ready")
+    job.release() if fault == "fails" else job.signal(SIGTERM, job.rank_pid(1))
+    assert (job.end(STOPPING), job.out) == (1 if fault == "fails" else 143, ""), job
+    assert job.report["ranks"][0]["end"] in ("finished", "stopped") and "rank 0" not in job.err, job
+
+
 def test_a_peer_that_waits_for_it_is_freed(below, backend):
     (job := below("ddp.raises", JOB_HIDES="1", **backend)).wait_for("ready").release()
     assert (job.end(STOPPING), job.ranks("finally")) == (1, [0, 1]), job

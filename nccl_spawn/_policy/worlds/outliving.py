@@ -45,22 +45,23 @@ def _obeys(world: State, rank: RankState) -> bool:
 
 
 def has_gone_on(world: State, now: float) -> bool:
-    """Whether this node's ranks have, with their work whole and in step."""
-    is_in_step = not (world.level.are_apart or world.level.shifted)
-    return (
-        may_end(world)
-        and is_in_step
-        and now > _copies_until(world)
-        and all(_has_gone_on(world, rank) for rank in world.ranks)
-    )
+    """Whether this node's ranks have, and no save of theirs needs a guard any more."""
+    is_past = may_end(world) and now > _copies_until(world)
+    return is_past and all(_has_gone_on(world, rank) for rank in world.ranks)
 
 
 def _has_gone_on(world: State, rank: RankState) -> bool:
     is_freed = rank.cut or rank.cut_off or rank.wants_abort or rank.abort_at
     if is_freed or rank.left or rank.teardown or rank.unwinding or not rank.answers:
         return False
+    if rank.caught is None:
+        return not _has_had_it(world, rank)
     is_compared = world.level.is_final or _position(rank) is None
-    return is_compared and (rank.has_caught or not _has_had_it(world, rank))
+    return rank.caught.has_trained_on or (is_compared and not _is_out_of_step(world))
+
+
+def _is_out_of_step(world: State) -> bool:
+    return world.level.are_apart or bool(world.level.shifted)
 
 
 def end_the_stop(world: State, now: float) -> Result:
@@ -106,7 +107,7 @@ def forget(world: State, at: float, signal: Cause | None = None) -> Result:
     else:
         stop = stop._replace(reason="failure", signum=SIGTERM)
     # Ranks that it has found out of step stay so. Others must be compared again.
-    level = world.level if world.level.are_apart or world.level.shifted else m.Level()
+    level = world.level if _is_out_of_step(world) else m.Level()
     news = level, m.Outlived(world.monotonic(copies_until))
     told = (Tell(index, each) for index, rank in enumerate(ranks) if rank.answers for each in news)
     world = world._replace(stop=stop._replace(at=at), causes=causes, ranks=ranks, level=level)
@@ -126,5 +127,5 @@ def _position(rank: RankState) -> m.Position | None:
 
 
 def _unreached(rank: RankState, at: float) -> RankState:
-    rank = rank._replace(position=_position(rank), position_at=at, has_caught=False)
+    rank = rank._replace(position=_position(rank), position_at=at, caught=None)
     return rank._replace(taken=False, handled_at=None, reached_at=None, found=None)

@@ -89,8 +89,12 @@ class ScriptEnd:
 
     def _take_error(self) -> BaseException | None:
         noted, stack, self._noted, self._stack = self._noted, self._stack, None, []
-        for error in filter(None, (vars(sys).get("last_value"), noted)):
-            if any(each is self._outermost for each, _ in traceback.walk_tb(error.__traceback__)):
+        printed = vars(sys).get("last_value")
+        for error in filter(None, (printed, noted)):
+            step = error.__traceback__
+            while step and step.tb_frame is not self._outermost:
+                step = step.tb_next
+            if step and (error is printed or _has_let_through(step.tb_frame, step.tb_lasti)):
                 return error
         # Up to Python 3.11, a SystemExit's traceback ends at the last handler that it met.
         is_whole = bool(stack) and stack[-1][0] is self._outermost

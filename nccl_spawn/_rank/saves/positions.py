@@ -22,20 +22,20 @@ class Tally:
         key, tallies = id(optimizer), _tallies
         self._optimizer = ref(optimizer, lambda _: tallies.pop(key, None))
         self.count = 0
-        self._before = self._last = Updates().last
+        self._before = self.last = Updates().last
         self._versions = {id(each): each._version for each in self._weights()}
 
     def add(self) -> None:
         self.count += 1
-        at, (last_at, number) = _moment(), self._last
+        at, (last_at, number) = _moment(), self.last
         number = self.count if at == UNCOUNTED else 1 + number * (at == last_at)
-        self._before, self._last = self._last, (at, number)
+        self._before, self.last = self.last, (at, number)
         self._versions = {id(each): each._version for each in islice(self._weights(), 1)}
 
     def read(self) -> Updates:
         known = self._versions
         changes = (each._version - known.get(id(each), each._version) for each in self._weights())
-        return Updates(self._before, self._last, max(changes, default=0))
+        return Updates(self._before, self.last, max(changes, default=0))
 
     def _weights(self) -> Iterator[Any]:
         groups = getattr(self._optimizer(), "param_groups", ())
@@ -58,6 +58,11 @@ def read(is_final: bool) -> Position:
     with suppress(Exception):
         made = _collectives()
     return Position(updates, made, is_final)
+
+
+def has_updated_since(position: Position) -> bool:
+    known = {Updates().last, *(each.last for each in position.updates)}
+    return any(each.last not in known for each in counts())
 
 
 def _moment() -> int:

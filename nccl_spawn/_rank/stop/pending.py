@@ -66,7 +66,8 @@ class PendingException:
         self._wrong_read = False  # it was blocked in a read of the GPU then
         self._held: BaseException | None = None  # a handler of the user's raised it in our code
         self._postponed = postponing.Postponed(watch_return, self.deliver)
-        self._has_raised = self._is_caught = self._has_failed = False
+        self._has_raised = self._has_failed = False
+        self._caught: Caught | None = None  # as last told
         self._handlers_left = 0  # of the user's: those that are running, or have raised
         self._acts_again = self._has_gone_on = self._threads_are_idle = False
         self._last_repeat = 0, 0.0  # the last signal after the first, and when it came
@@ -90,7 +91,11 @@ class PendingException:
     @property
     def has_interrupted(self) -> bool:
         """Whether a signal, and not the script, has chosen where its work was left."""
-        return self._has_raised or self._handlers_left > 0
+        return (self._has_raised and not self._has_trained_on()) or self._handlers_left > 0
+
+    def _has_trained_on(self) -> bool:
+        position = None if sys.exc_info()[1] else self.position
+        return position is not None and positions.has_updated_since(position)
 
     def tell_position(self) -> Position:
         was_shielded, self.shielded = self.shielded, True  # a nudge may land in here
@@ -118,19 +123,21 @@ class PendingException:
         self._acts_again = self._has_gone_on = False
 
     def tell_if_caught(self, top: FrameType | None) -> None:
-        if self.signum != signal.SIGINT or self._is_caught or self.is_due or not self._has_raised:
+        if self.signum != signal.SIGINT or self.is_due or not self._has_raised:
             return
         # An exception does not show in the destructors that it runs on its way out.
         is_in_a_destructor = any(frame.f_code.co_name == "__del__" for frame in outwards(top))
-        if not (sys.exc_info()[1] or is_in_a_destructor or self.shielded or self.is_over()):
-            self._is_caught = True
-            self._send(Caught())
+        if sys.exc_info()[1] or is_in_a_destructor or self.shielded or self.is_over():
+            return
+        if (caught := Caught(self._has_trained_on())) != self._caught:
+            self._caught = caught
+            self._send(caught)
 
     def on_outlived(self, news: Outlived) -> int | None:
         """Return the next signal, if that has come too soon for this."""
         if self.signum != signal.SIGINT:
             return None
-        if news.ends_the_stop and self._is_caught:
+        if news.ends_the_stop and self._caught:
             self.signum, self.position, self._has_raised = None, None, False
         else:
             self._has_gone_on = True
@@ -261,7 +268,7 @@ class PendingException:
             self.on_recovery()
         self.tell_position()
         self._send(Raised(time.monotonic()))
-        self._has_raised, self._is_caught = True, False
+        self._has_raised, self._caught = True, None
         postponing.abandon_save()
         if not keyboard:
             self._before_exit()

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from harness import STOPPING, checkpoints
-from harness.faults import sigterm
+from harness.faults import ctrl_c, sigterm
 from harness.marks import TORCH, long
 
 pytestmark = pytest.mark.skipif(TORCH < (2, 5), reason="needs DTensor")
@@ -38,6 +38,14 @@ def test_ranks_that_are_one_update_apart_write_nothing(stopped, how):
     assert [each for each in job.folder.glob("checkpoint*") if each.is_file()] == [], job
     assert not (job.folder / "checkpoint/.metadata").exists(), job
     assert REFUSAL in job.err
+
+
+@pytest.mark.parametrize(("how", "saved"), [("dcp", []), ("dcp, trains", [0, 1])])
+def test_that_holds_after_they_have_caught_it_until_they_train_on(launch, how, saved):
+    job = launch("cli", "sharded.goes_on_after_the_signal", env={"JOB_HOW": how})
+    ctrl_c(job.wait_for("ready"))
+    assert (job.end(STOPPING), job.ranks("saved")) == (130, saved), job
+    assert (REFUSAL in job.err) == (not saved)
 
 
 @pytest.mark.parametrize("how", ["DTensor", "by hand", "DTensor, dcp"])

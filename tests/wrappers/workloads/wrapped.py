@@ -33,6 +33,17 @@ def cooperates(rank):
         emit("saved", step=step, total=ddp.total())
 
 
+def cooperates_alone(rank):
+    """With no collective, by which rank 0 would learn of rank 1's end."""
+    ddp.init()
+    nccl_spawn.should_stop()
+    emit("ready")
+    while not nccl_spawn.should_stop():
+        if rank == 1 and os.path.exists(os.environ["JOB_EVENTS"] + ".gate"):
+            plain.boom()
+        time.sleep(0.01)
+
+
 def counts_signals(rank):
     """It saves after the first, and tells how many came meanwhile."""
     signals = []

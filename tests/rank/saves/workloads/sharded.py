@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -79,6 +80,22 @@ def meets_the_signal(rank):
         ddp.events.wait_for("flagged", 2) if "flag" in HOW else idle()
     finally:
         "handler" in HOW or write(rank, weight)
+
+
+def goes_on_after_the_signal(rank):
+    """It finds the ranks an update apart. They catch it, and start again from an older state."""
+    ddp.init()
+    weight = torch.nn.Parameter(torch.zeros(2))
+    weight.grad = -torch.ones(2)
+    optimizer = torch.optim.SGD([weight], lr=1)
+    rank or optimizer.step()
+    with suppress(KeyboardInterrupt):
+        emit("ready")
+        idle()
+    weight.data.zero_()
+    if "trains" in HOW:
+        optimizer.step()
+    write(rank, weight)
 
 
 def gathers_beside_a_step(rank):
