@@ -7,6 +7,7 @@ group has its own key prefix. The first has none, so peers that we did not launc
 
 from __future__ import annotations
 
+import errno
 import os
 import socket
 from collections.abc import Callable
@@ -77,12 +78,21 @@ def _connect(
         if known and _is_listening(host, port):  # an earlier generation's rank 0 still hosts it
             return TCPStore(host, port, None, False, timeout)
         if port == me.spec.loopback_port and host in ("127.0.0.1", "localhost"):
-            listener = socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
-            _servers[port] = serve(listener, host, timeout)
+            _servers[port] = serve(_listen(port), host, timeout)
     store = plain()
     _servers.setdefault(port, store)
     me.hosts_store = True
     return store
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            likely = "another rank has also called init_process_group with rank=0"
+            current.warn(f"the port that we chose for this job is taken. Most likely {likely}")
+        raise
 
 
 def _is_listening(host: str, port: int) -> bool:

@@ -103,6 +103,11 @@ def block_of(rank: CurrentRank) -> Block | None:
     return Block() if is_wait or module.startswith("torch.distributed.") else None
 
 
+def awaits_peers(rank: CurrentRank) -> bool:
+    block = block_of(rank)
+    return block is not None and bool(block.calls or block.work is not None or block.native)
+
+
 def may_communicate(top: FrameType) -> bool:
     """Whether native code under it may be waiting for collectives."""
     return module_of(top).startswith((*_COMMUNICATING, communicators.C10D, "torch.futures"))

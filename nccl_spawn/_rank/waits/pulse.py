@@ -38,6 +38,7 @@ class Monitor:
         self._wait_number = 0  # counts the times that the main thread has been found blocked
         self.is_still = False  # it has run no Python between the last two looks
         self.is_blocked = self._polls = False
+        self._is_left_behind = False  # it waits for its peers while another thread makes operations
         self._pace, self._spins = Pace(), (0, False)  # the latter in that wait
         self._said, self._said_at, self._said_move = Pulse(), 0.0, 0.0
         self._totals: deque[tuple[float, int]] = deque()
@@ -91,6 +92,7 @@ class Monitor:
         self._probe = self._probe or blocking.Probe()
         has_run, line = self._probe.has_run(), ledger.lines[-1] if ledger.lines else None
         has_moved, self.is_still = line is not self._line, not has_run
+        self._is_left_behind = has_moved and not has_run and blocking.awaits_peers(rank)
         # In a loop of ours Python runs but the script does not, once it has come there.
         polled, self._polls = self._polls, not has_moved and blocking.polls(rank)
         has_run &= not (polled and self._polls)
@@ -137,7 +139,7 @@ class Monitor:
 
     def _leave_pace(self, now: float, wall: float) -> None:
         rank = self._rank
-        if self._moved_at == now:
+        if self._moved_at == now and not self._is_left_behind:
             pace = Pace(wall, self._rate(wall))
         else:
             pace = self._pace._replace(rests=self._rests())

@@ -50,6 +50,7 @@ def clients(*values):
         long("polls_a_lock", "filelock", ["/build.lock is taken. A live process holds it"]),
         long("spins_on_a_file", "", ["ranks 0 and 1 may yet go on"]),
         long("tags_differ", "", ["with tag 7", "with tag 8", "'prefetch' may yet use a group"]),
+        long("has_a_heartbeat", "", ["# beside a heartbeat", "'heartbeat' may yet use a group"]),
         long("is_paused", "", ["and paused", "we have no answer from rank 1"]),
     ],
 )
@@ -67,6 +68,12 @@ def test_a_standstill_is_explained_and_stops_nothing(launch, work, how, expected
 def test_so_it_is_however_the_ranks_were_started(launch, entry):
     told = launch(entry, "standstills.awaits_a_pool", env={"JOB_HOW": "fork"}).standstill()
     assert "# in a pool's task" in told
+
+
+def test_a_port_that_two_ranks_0_want_is_explained(launch):
+    job = launch("cli", "standstills.all_are_rank_0")
+    assert job.end() == 1
+    assert "another rank has also called init_process_group with rank=0" in job.err, job
 
 
 @pytest.mark.long
@@ -96,6 +103,7 @@ def test_it_is_told_once_for_each_place(launch):
     [
         *(("works", how) for how in ("computes", "writes", "downloads", "child")),
         ("is_starved", ""),
+        ("has_a_heartbeat", "joined"),
         ("sleeps_with_no_group", ""),
         ("is_at_a_prompt", ""),
     ],

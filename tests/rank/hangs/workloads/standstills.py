@@ -34,6 +34,26 @@ def one_seat(rank):
     dist.init_process_group("gloo", rank=1, world_size=2)
 
 
+def all_are_rank_0(rank):
+    dist.init_process_group("gloo", rank=0, world_size=2)
+
+
+def has_a_heartbeat(rank):
+    """The thread has a group of its own. The main threads wait for it, or for each other."""
+
+    def beat():
+        for _ in range(2 * (LONG if HOW == "joined" else events.LIFE)):
+            ddp.total(group)
+            time.sleep(0.5)
+
+    ddp.init()
+    group = dist.new_group()
+    (thread := threading.Thread(target=beat, name="heartbeat", daemon=True)).start()
+    if HOW == "joined":
+        return thread.join()
+    return dist.recv(torch.zeros(1), src=1 - rank)  # beside a heartbeat
+
+
 def groups_differ(rank):
     ddp.init()
     for members in ([0, 1], [1, 2]):
