@@ -37,7 +37,7 @@ def summary(hang: Hang) -> str:
         return f"{_they_are(hang.waits[0].ranks)} {_in(hang.waits[0])}, for rank {hang.culprit}"
     if hang.waits:
         return f"{wording.ranks(r for wait in hang.waits for r in wait.ranks)} wait for each other"
-    return "no rank waits for another"
+    return "no operation has begun or ended, although no rank waits for another"
 
 
 def waits_in_full(hang: Hang) -> list[str]:

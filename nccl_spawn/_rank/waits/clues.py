@@ -62,7 +62,8 @@ def ddps_work(top: FrameType | None, is_nccl: bool, is_ddps: bool) -> str:
         return known
     if "backward" in names:
         return "DDP's gradient reduction" * is_ddps
-    return "DDP's gradient reduction or broadcast of buffers" * (is_ddps and is_nccl)  # at a read
+    has_left_it = is_nccl or top is None  # for a read of the GPU, or with an error
+    return "DDP's gradient reduction or broadcast of buffers" * (is_ddps and has_left_it)
 
 
 def lock(top: FrameType | None) -> tuple[str, bool] | None:

@@ -128,6 +128,19 @@ def test_so_is_one_whose_message_was_not_the_last_thing_asked_for(launch, how):
     assert "rank 2 left early, while rank 1 was in recv from rank 2" in job.err, job
 
 
+def test_a_peer_that_it_has_left_in_backward_was_in_ddps_work(cli):
+    job = cli("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        for _ in range(3 + dist.get_rank()):
+            model(torch.ones(1)).backward()
+        dist.destroy_process_group()
+    """)
+    assert job.end() == 1
+    assert "rank 0 left early, while rank 1 was in DDP's gradient reduction" in job.err, job
+
+
 @pytest.mark.parametrize("who", [0, 1])
 def test_a_rank_that_exits_before_the_first_group_is_named(launch, backend, who):
     env = {**backend, **STOPS, "JOB_WHO": str(who), "NCCL_SPAWN_SHUTDOWN_TIMEOUT": "6"}
