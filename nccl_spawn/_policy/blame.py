@@ -149,13 +149,9 @@ def _classify(state: State, rank: RankState) -> tuple[End, Blame, Failure | None
         hung = is_early and not rank.ended and not (state.rules.is_world and rank.heard)
         return ("hung", Blame.OWN, None) if hung else ("killed", Blame.NONE, None)
     has_had_it = rank.signalled_at is not None or rank.heard
-    has_obeyed = stop and rank.ended_in_stop and -code == stop.signum and has_had_it
     has_left_its_loop = state.rules.is_world and rank.cooperates and rank.ended and code == -SIGTERM
-    if (
-        has_obeyed
-        or (has_left_its_loop and rank.ended_in_stop)
-        or _is_killed_by_its_launcher(state, rank)
-    ):
+    has_obeyed = (stop and -code == stop.signum and has_had_it) or has_left_its_loop
+    if (has_obeyed and rank.ended_in_stop) or _is_killed_by_its_launcher(state, rank):
         return "stopped", Blame.NONE, None
     return ("signalled" if code < 0 else "exited"), Blame.OWN, None
 

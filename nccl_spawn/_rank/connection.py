@@ -50,7 +50,7 @@ class Connection:
         return any(events & select.POLLHUP for _, events in tether.poll(0))
 
     def has_stop_begun(self) -> bool:
-        """The supervisor says so here before it tells or signals anyone."""
+        """The supervisor says so here before it signals anyone."""
         with suppress(OSError):
             return not self.detached and self.steps.is_stopping()
         return False

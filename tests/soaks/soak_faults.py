@@ -73,6 +73,7 @@ FAILS_AT_ONCE = {"ddp.unmatched_and_raises"}
 ENTRIES = ["cli", "preload", "spawn", "fork", "forkserver", "run"]
 HANG = 60
 # A traceback through our code. Those of a rank's forked children end in Ctrl-C, and interleave.
+TORCHRUNS_OWN = r"Exception ignored.*\nTraceback.*\n( .*\n)+\S+\.SignalException: "
 OUR_CRASH = r'  File ".*nccl_spawn/_.*\n(  .*\n)*[\w.]*(Error|Exception)\b'
 # Leaves an unrelated process in the launcher's session, as a shell's earlier job would be.
 BYSTANDER = ["bash", "-c", 'set -m; sleep 600 & set +m; echo $! > bystander; exec "$@"', "bash"]
@@ -238,7 +239,11 @@ def play(job, scenario, bystander):
         return "crash of ours"
     # As under torchrun, a rank's child then gets the launcher's Ctrl-C too, perhaps at its exit.
     twice = "children" in scenario.workload and ("all", SIGINT) in [f[:2] for f in scenario.faults]
-    is_ignored = scenario.phase == "ready" and "Exception ignored" in job.err and not twice
+    # We cannot know that a wrapped torchrun has had a signal too, so ours may find it at its exit.
+    err = (
+        re.sub(TORCHRUNS_OWN, "", job.err) if "all" in [f[0] for f in scenario.faults] else job.err
+    )
+    is_ignored = scenario.phase == "ready" and "Exception ignored" in err and not twice
     if "wakeup fd" in job.err or is_ignored:
         return "exception ignored"
     return check_clean_up_and_blame(job, scenario, list(filter(None, hits.values())))
