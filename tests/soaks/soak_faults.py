@@ -72,8 +72,8 @@ WAITS_ALONE = {
 FAILS_AT_ONCE = {"ddp.unmatched_and_raises"}
 ENTRIES = ["cli", "preload", "spawn", "fork", "forkserver", "run"]
 HANG = 60
-# A traceback through our code. Those of a rank's forked children end in Ctrl-C, and interleave.
 TORCHRUNS_OWN = r"Exception ignored.*\nTraceback.*\n( .*\n)+\S+\.SignalException: "
+# A traceback through our code. Those of a rank's forked children end in Ctrl-C, and interleave.
 OUR_CRASH = r'  File ".*nccl_spawn/_.*\n(  .*\n)*[\w.]*(Error|Exception)\b'
 # Leaves an unrelated process in the launcher's session, as a shell's earlier job would be.
 BYSTANDER = ["bash", "-c", 'set -m; sleep 600 & set +m; echo $! > bystander; exec "$@"', "bash"]
