@@ -126,6 +126,9 @@ def _replace_process(argv, environment, keep_fds):
     _reset_modules(newer)
     _reset_exit()
     sys.orig_argv, words = argv, argv[1:]
+    flags = subprocess._args_from_interpreter_flags()  # a fork has those that are passed on to it
+    if words[: len(flags)] == flags:
+        del words[: len(flags)]
     if is_unbuffered := words[0] == "-u":
         del words[0]
     _reset_streams(is_unbuffered)
