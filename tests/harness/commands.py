@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import sys
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,11 +26,21 @@ def workload_file(module):
 MAIN = workload_file("main")
 
 
+_claims = deque()  # on the latest ports, far more than a process has jobs at once
+
+
 def free_port():
-    """A port below those that the kernel hands out, and not one that a parallel run would pick."""
+    """A port below those that the kernel hands out.
+
+    Its job binds it only later, so a socket with its name keeps parallel runs from picking it.
+    """
+    if len(_claims) > 200:
+        _claims.popleft().close()
+    _claims.append(claim := socket.socket(socket.AF_UNIX))
     while True:
         port = 10000 + int.from_bytes(os.urandom(2), "big") % 19000
         with suppress(OSError), socket.create_server(("", port)):
+            claim.bind(f"\0nccl-spawn-test-port-{port}")
             return port
 
 
